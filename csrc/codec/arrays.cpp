@@ -1,0 +1,89 @@
+#include "codec/arrays.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+
+namespace asyncdag {
+
+namespace {
+
+PyArrayObject* as_array(nb::handle value) { return reinterpret_cast<PyArrayObject*>(value.ptr()); }
+PyArray_Descr* as_dtype(nb::handle value) { return reinterpret_cast<PyArray_Descr*>(value.ptr()); }
+
+nb::object dtype_of_scalar(nb::handle scalar) {
+  return owned(reinterpret_cast<PyObject*>(PyArray_DescrFromScalar(scalar.ptr())));
+}
+
+nb::object array_over(const char* data, int type_number, int dimensions, const npy_intp* shape,
+                      int flags) {
+  return owned(PyArray_NewFromDescr(&PyArray_Type, PyArray_DescrFromType(type_number), dimensions,
+                                    shape, nullptr, const_cast<char*>(data), flags, nullptr));
+}
+
+}  // namespace
+
+void import_numpy() { check(PyArray_ImportNumPyAPI()); }
+
+bool is_plain_array(nb::handle value) {
+  if (!PyArray_CheckExact(value.ptr())) return false;
+  PyArrayObject* array = as_array(value);
+  const PyArray_Descr* dtype = PyArray_DESCR(array);
+  return PyArray_ISNUMBER(array) && PyArray_ISNOTSWAPPED(array) && !PyDataType_METADATA(dtype) &&
+         !PyDataType_HASFIELDS(dtype);
+}
+
+bool is_plain_scalar(nb::handle value) {
+  return PyArray_IsScalar(value.ptr(), Generic) && PyArray_CheckAnyScalarExact(value.ptr()) &&
+         PyTypeNum_ISNUMBER(as_dtype(dtype_of_scalar(value))->type_num);
+}
+
+ArrayBytes put_array_header(nb::handle value, std::string& stream) {
+  PyArrayObject* array = as_array(value);
+  put<std::uint8_t>(stream, PyArray_TYPE(array));
+  put<std::uint8_t>(stream, PyArray_NDIM(array));
+  put<std::uint8_t>(stream, PyArray_ISFORTRAN(array));
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) put(stream, PyArray_DIM(array, axis));
+  return {PyArray_ISONESEGMENT(array) ? PyArray_BYTES(array) : nullptr,
+          static_cast<std::size_t>(PyArray_NBYTES(array))};
+}
+
+void pack_array(nb::handle value, char* destination) {
+  PyArrayObject* array = as_array(value);
+  nb::object packed = array_over(destination, PyArray_TYPE(array), PyArray_NDIM(array),
+                                 PyArray_DIMS(array), NPY_ARRAY_WRITEABLE);
+  check(or_rest_at_exit([&] { return PyArray_CopyInto(as_array(packed), array); }));
+}
+
+ArrayHeader::ArrayHeader(Cursor& cursor)
+    : type_number(cursor.take<std::uint8_t>()),
+      dimensions(cursor.take<std::uint8_t>()),
+      is_fortran(cursor.take<std::uint8_t>()),
+      shape(cursor.skip(dimensions * sizeof(npy_intp))) {}
+
+nb::object ArrayHeader::view(const char* data, nb::handle owner) const {
+  npy_intp aligned_shape[UINT8_MAX];
+  std::memcpy(aligned_shape, shape, dimensions * sizeof(npy_intp));
+  nb::object array = array_over(data, type_number, dimensions, aligned_shape,
+                                is_fortran ? NPY_ARRAY_F_CONTIGUOUS : 0);
+  check(PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()));
+  return array;
+}
+
+void put_scalar(nb::handle scalar, std::string& stream) {
+  nb::object dtype = dtype_of_scalar(scalar);
+  npy_clongdouble widest;
+  PyArray_ScalarAsCtype(scalar.ptr(), &widest);
+  put<std::uint8_t>(stream, as_dtype(dtype)->type_num);
+  stream.append(reinterpret_cast<const char*>(&widest), PyDataType_ELSIZE(as_dtype(dtype)));
+}
+
+nb::object take_scalar(Cursor& cursor) {
+  nb::object dtype =
+      owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(cursor.take<std::uint8_t>())));
+  npy_clongdouble widest;
+  const std::size_t size = PyDataType_ELSIZE(as_dtype(dtype));
+  std::memcpy(&widest, cursor.skip(size), size);
+  return owned(PyArray_Scalar(&widest, as_dtype(dtype), nullptr));
+}
+
+}  // namespace asyncdag

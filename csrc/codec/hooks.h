@@ -1,0 +1,20 @@
+// The Python half of the codec, which ray_asyncdag/channels/codec.py registers on import.
+#pragma once
+
+#include "codec/python.h"
+
+namespace asyncdag {
+
+struct CodecHooks {
+  nb::object custom_reducers;  // A tuple of dicts keyed by class.
+  nb::object describe_class, dump_class, load_class;
+  nb::object dump_value, load_value;
+  nb::object describe_tensor, wrap_tensor, new_tensor;
+
+  static CodecHooks& get() {
+    static auto* hooks = new CodecHooks;
+    return *hooks;
+  }
+};
+
+}  // namespace asyncdag

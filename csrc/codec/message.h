@@ -1,0 +1,132 @@
+// A value on its way out (Draft) and on its way in (Received), and the format between them.
+//
+// A message is a stream of tagged items. Large payloads stay out of it and are listed as buffers;
+// classes are listed too. Both ends run the same build, so numbers are in native byte order.
+#pragma once
+
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codec/classes.h"
+#include "codec/memory.h"
+
+namespace asyncdag {
+
+enum class Tag : std::uint8_t {
+  kNone,
+  kTrue,
+  kFalse,
+  kSmallInt,
+  kInt,
+  kFloat,
+  kScalar,
+  kBytes,
+  kStr,
+  kName,
+  kArray,
+  kTensor,
+  kBuffer,
+  kList,
+  kTuple,
+  kDict,
+  kSet,
+  kClass,
+  kInstance,
+  kEnum,
+  kNamedTuple,
+  kPickled,
+  kSeenBefore,
+};
+// Set on the tag of an item that a later kSeenBefore may name.
+inline constexpr std::uint8_t kRemember = 0x80;
+
+// A block is whole pages, so a smaller array lies in the stream.
+inline constexpr std::size_t kSmallestSharedArray = 1 << 10;
+// Bytes and text are copied out anyway; a block of their own only saves one pass.
+inline constexpr std::size_t kSmallestSharedText = 16 << 10;
+
+enum MessageFlag : std::uint16_t {
+  kFailure = 1,    // The value describes the exception of Envelope::failed_step.
+  kHasTables = 2,  // Buffers and classes are listed after the stream.
+  kSpilled = 4,    // The slot names a block that holds the body.
+  kHasRefs = 8,    // The value contains ObjectRefs or ActorHandles.
+};
+
+template <typename Number>
+void put(std::string& stream, Number number) {
+  stream.append(reinterpret_cast<const char*>(&number), sizeof number);
+}
+
+class Cursor {
+ public:
+  explicit Cursor(const char* position) : position_(position) {}
+
+  const char* skip(std::size_t size) { return std::exchange(position_, position_ + size); }
+  template <typename Number>
+  Number take() {
+    Number number;
+    std::memcpy(&number, skip(sizeof number), sizeof number);
+    return number;
+  }
+
+ private:
+  const char* position_;
+};
+
+struct Draft {
+  struct Buffer {
+    const char* data;  // Null if `owner` is an array with gaps.
+    std::size_t size;
+    nb::object owner;  // The Lease, if `is_leased`.
+    bool is_leased;
+    bool wants_writing;
+
+    void copy_to(char* destination) const;
+  };
+
+  std::string stream;
+  std::vector<Buffer> buffers;
+  std::vector<std::shared_ptr<Definition>> classes;
+  nb::object refs;
+  std::uint16_t flags = 0;
+  std::uint32_t failed_step = 0;
+
+  // Filled by Outbox::prepare().
+  bool is_prepared = false;
+  bool keeps_classes = false;
+  nb::object body;
+
+  std::size_t size() const {
+    std::size_t total = stream.size();
+    for (const Buffer& buffer : buffers) total += buffer.size;
+    return total;
+  }
+};
+
+struct Received {
+  struct Buffer {
+    nb::object lease;
+    std::size_t offset;
+  };
+
+  Slot::Envelope envelope{};
+  std::string small_body;
+  nb::object spilled_body;
+  std::vector<Buffer> buffers;
+  std::vector<std::shared_ptr<Definition>> classes;
+
+  bool is_failure() const { return envelope.flags & kFailure; }
+  std::string_view body() const {
+    if (!spilled_body) return small_body;
+    return {Lease::of(spilled_body).data, Lease::of(spilled_body).size};
+  }
+};
+
+// The draft keeps no reference to the value, only to the owners of its buffers.
+void encode(nb::handle value, Memory& memory, Draft& draft);
+// Makes new objects each time, so it can be repeated after an interruption.
+nb::object decode(const Received& message);
+
+}  // namespace asyncdag

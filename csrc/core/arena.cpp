@@ -1,0 +1,129 @@
+#include "core/arena.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace asyncdag {
+
+namespace {
+
+std::uint64_t replacing(std::uint64_t head, BlockId top) { return ((head >> 32) + 1) << 32 | top; }
+
+}  // namespace
+
+// REUSE: the release here pairs with the acquire in pop(). With the one in release(), it puts
+// every read of a block before the next write to it.
+void Arena::push(Stack& stack, BlockId id) {
+  std::uint64_t head = stack.head.load(std::memory_order_relaxed);
+  do {
+    block(id).next.store(static_cast<BlockId>(head), std::memory_order_relaxed);
+  } while (!stack.head.compare_exchange_weak(head, replacing(head, id), std::memory_order_release,
+                                             std::memory_order_relaxed));
+}
+
+BlockId Arena::pop(Stack& stack) {
+  std::uint64_t head = stack.head.load(std::memory_order_acquire);
+  while (const auto id = static_cast<BlockId>(head)) {
+    const BlockId next = block(id).next.load(std::memory_order_relaxed);
+    if (stack.head.compare_exchange_weak(head, replacing(head, next), std::memory_order_acquire)) {
+      return id;
+    }
+  }
+  return kNoBlock;
+}
+
+BlockId Arena::create(int size_class) {
+  const std::uint64_t capacity = std::uint64_t{1} << size_class;
+  std::uint64_t end = shared_.data_end.load(), position;
+  do {
+    position = GrowingMapping::fit(end, capacity);
+  } while (!shared_.data_end.compare_exchange_weak(end, position + capacity));
+  const BlockId id = shared_.block_count.fetch_add(1) + 1;
+  block(id).size_class = size_class;
+  block(id).position = position;
+  return id;
+}
+
+bool Arena::commit(std::int64_t bytes, Claim claim) {
+  while (budget_.committed.fetch_add(bytes) + bytes > budget_.limit && claim != Claim::kError) {
+    budget_.committed.fetch_sub(bytes);
+    if (!trim_one()) return false;
+  }
+  shared_.committed_bytes.fetch_add(bytes);
+  return true;
+}
+
+BlockId Arena::allocate(std::uint64_t size, Claim claim) {
+  if (size > kLargestBlock) return kNoBlock;
+  const std::int64_t paged = round_up(size, kPageBytes);
+  if (claim == Claim::kSpare &&
+      2 * (leased_bytes() + paged) > budget_.limit - committed_by_other_graphs()) {
+    return kNoBlock;
+  }
+  const int size_class = std::bit_width<std::uint64_t>(paged - 1);
+  // A fresh page costs many times more than copying into a warm one.
+  BlockId id = pop(shared_.warm[size_class]);
+  if (!id) id = pop(shared_.cold[size_class]);
+  if (!id) id = create(size_class);
+  Block& chosen = block(id);
+  if (const std::int64_t growth = paged - chosen.committed; growth > 0) {
+    if (!commit(growth, claim)) {
+      push((chosen.committed ? shared_.warm : shared_.cold)[size_class], id);
+      return kNoBlock;
+    }
+    chosen.committed = paged;
+  }
+  chosen.size = size;
+  chosen.leases.store(1, std::memory_order_relaxed);
+  shared_.leased_bytes.fetch_add(chosen.committed, std::memory_order_relaxed);
+  return id;
+}
+
+void Arena::release(BlockId id) {
+  Block& released = block(id);
+  if (released.leases.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+  shared_.leased_bytes.fetch_sub(released.committed, std::memory_order_relaxed);
+  push(shared_.warm[released.size_class], id);
+}
+
+bool Arena::trim_one() {
+  for (int size_class = kSizeClasses - 1; size_class >= 0; --size_class) {
+    const BlockId id = pop(shared_.warm[size_class]);
+    if (!id) continue;
+    const std::uint64_t position = block(id).position;
+    const std::uint64_t committed = std::exchange(block(id).committed, 0);
+    punch(position, position + committed);
+    shared_.committed_bytes.fetch_sub(committed);
+    budget_.committed.fetch_sub(committed);
+    push(shared_.cold[size_class], id);
+    return true;
+  }
+  return false;
+}
+
+void Arena::trim() {
+  // Bounded, because busy peers keep freeing blocks.
+  for (BlockId left = shared_.block_count.load(); left > 0 && trim_one();) --left;
+}
+
+void Arena::discard_all_but_kept() {
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> kept;
+  for (BlockId id = shared_.block_count.load(); id != kNoBlock; --id) {
+    const Block& candidate = block(id);
+    if (candidate.keepers.load()) kept.emplace_back(candidate.position, candidate.committed);
+  }
+  std::sort(kept.begin(), kept.end());
+  std::uint64_t from = 0;
+  for (const auto& [position, size] : kept) {
+    punch(from, position);
+    from = position + size;
+  }
+  punch(from, shared_.data_end.load());
+}
+
+void Arena::punch(std::uint64_t from, std::uint64_t to) {
+  if (from >= to) return;
+  fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, kDataOffset + from, to - from);
+}
+
+}  // namespace asyncdag

@@ -1,0 +1,103 @@
+// One process's view of a graph's shared file: header, seats, rings and arena.
+//
+// A new file is all zeroes, and that is a valid initial state for everything in it.
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "core/arena.h"
+#include "core/doorbell.h"
+#include "core/ring.h"
+
+namespace asyncdag {
+
+enum class Activity : std::uint8_t { kAwaitingInput, kAwaitingLock, kRunning, kAwaitingMemory };
+
+// What one process of the graph shows to the others.
+struct Seat {
+  alignas(128) Doorbell::Word bell;
+  alignas(128) std::atomic<std::uint64_t> execution;
+  std::atomic<std::uint32_t> step;
+  std::atomic<Activity> activity;
+  std::atomic<bool> has_left;
+};
+
+struct Shape {
+  std::uint32_t seats, rings, ring_capacity;
+};
+
+class Region {
+ public:
+  Region(int file, int budget_file, Shape shape)
+      : shape_(shape),
+        file_(file),
+        control_(file, 0, control_bytes()),
+        budget_(budget_file, 0, sizeof(Budget)),
+        arena_(file_, header().arena, *reinterpret_cast<Budget*>(budget_.data())) {}
+
+  Arena& arena() { return arena_; }
+  Seat& seat(std::uint32_t index) const {
+    return reinterpret_cast<Seat*>(control_.data() + sizeof(Header))[index];
+  }
+  Ring ring(std::uint64_t index) const {
+    auto* slots = reinterpret_cast<Slot*>(control_.data() + rings_offset());
+    return Ring(slots + index * shape_.ring_capacity, shape_.ring_capacity);
+  }
+  const Shape& shape() const { return shape_; }
+
+  // No step of an execution from this index on may start.
+  std::uint64_t run_limit() const { return ~header().inverted_run_limit.load(); }
+  bool is_limited() const { return run_limit() != std::numeric_limits<std::uint64_t>::max(); }
+  void limit_runs(std::uint64_t limit) const {
+    auto& inverted = header().inverted_run_limit;
+    for (auto old = inverted.load();
+         ~limit > old && !inverted.compare_exchange_weak(old, ~limit);) {
+    }
+  }
+
+  std::atomic<std::uint64_t>& oldest_execution() const { return header().oldest_execution; }
+
+  // LEAVE: a process marks the blocks that it keeps and then its seat; a dead process's seat is
+  // marked by whoever notices. Lease counts no longer matter from then on, so the leases that the
+  // dead held are not lost memory.
+  void mark_left(const std::vector<std::uint32_t>& indexes) {
+    for (const std::uint32_t index : indexes) seat(index).has_left.store(true);
+    if (!everybody_left()) return;
+    arena_.discard_all_but_kept();
+    arena_.refund_budget();
+    madvise(control_.data() + rings_offset(), control_bytes() - rings_offset(), MADV_REMOVE);
+  }
+  bool everybody_left() const {
+    for (std::uint32_t index = 0; index < shape_.seats; ++index) {
+      if (!seat(index).has_left.load()) return false;
+    }
+    return true;
+  }
+
+  // What is mapped stays valid; nothing more can be mapped.
+  void close_file() { file_.close(); }
+  bool file_is_open() const { return file_.get() >= 0; }
+
+ private:
+  struct Header {
+    alignas(128) std::atomic<std::uint64_t> inverted_run_limit;
+    alignas(128) std::atomic<std::uint64_t> oldest_execution;
+    alignas(128) Arena::Shared arena;
+  };
+
+  Header& header() const { return *reinterpret_cast<Header*>(control_.data()); }
+  std::uint64_t rings_offset() const {
+    return round_up(sizeof(Header) + sizeof(Seat) * shape_.seats, kPageBytes);
+  }
+  std::uint64_t control_bytes() const {
+    return rings_offset() + sizeof(Slot) * shape_.rings * shape_.ring_capacity;
+  }
+
+  Shape shape_;
+  Descriptor file_;
+  Mapping control_, budget_;
+  Arena arena_;
+};
+
+}  // namespace asyncdag

@@ -1,0 +1,91 @@
+// Decides how long a thread stays awake for news before it goes to sleep, and how.
+//
+// Spinning wins while the thread has a core to itself, yielding while it shares one with its
+// peers, and sleeping beside unrelated CPU-bound work, which takes a whole time slice for each
+// yield. The duration of a yield tells the three cases apart.
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "core/clock.h"
+
+namespace asyncdag {
+
+class Waiter {
+ public:
+  static constexpr Nanos kLongestPatience = 250 * kMicrosecond;
+
+  static Waiter& of_this_thread() {
+    static thread_local Waiter waiter;
+    return waiter;
+  }
+
+  // Returns whether arrived() became true. `began` is when the whole wait started, and `limit`
+  // is the most that the caller can spare from then.
+  template <typename Arrived>
+  bool stay_awake(Arrived arrived, Nanos began, Nanos limit = kLongestPatience) {
+    const Nanos deadline = began + std::min(patience_, limit);
+    for (Nanos time = now(); time < deadline && time >= sleep_until_;) {
+      if (core_is_mine_) {
+        for (const Nanos spin_end = time + kSpin; time < spin_end; time = now()) {
+          for (int i = 0; i < 8; ++i) {
+            if (arrived()) return true;
+            relax();
+          }
+        }
+      }
+      if (arrived()) return true;
+      time = timed_yield(time);
+      if (arrived()) return true;
+    }
+    return false;
+  }
+
+  // Call after a wait that stay_awake() did not end.
+  void slept(Nanos whole_wait, Nanos limit = kLongestPatience) {
+    patience_ = whole_wait < limit ? kLongestPatience : std::max(patience_ / 2, kShortestPatience);
+  }
+
+ private:
+  static constexpr Nanos kShortestPatience = 8 * kMicrosecond;
+  static constexpr Nanos kSpin = 4 * kMicrosecond;
+  static constexpr Nanos kLostSlice = 600 * kMicrosecond;
+  static constexpr Nanos kLongestRest = 2 * kSecond;
+  static constexpr int kYieldsToForgive = 200;
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+  }
+
+  Nanos timed_yield(Nanos before) {
+    sched_yield();
+    const Nanos after = now(), took = after - before;
+    // Running another thread takes a second trip through the scheduler, at the least.
+    core_is_mine_ = took < 2 * quickest_yield_;
+    quickest_yield_ = std::min(quickest_yield_, took);
+    if (took < kLostSlice) {
+      if (++harmless_yields_ == kYieldsToForgive) rest_ = 0;
+    } else {
+      // One lost slice may be a passing daemon, so only repeated ones earn a long rest.
+      rest_ = std::min(std::max(8 * rest_, kLostSlice), kLongestRest);
+      sleep_until_ = after + rest_;
+      harmless_yields_ = 0;
+    }
+    return after;
+  }
+
+  Nanos patience_ = kLongestPatience;
+  Nanos quickest_yield_ = kMicrosecond;
+  Nanos rest_ = 0;
+  Nanos sleep_until_ = 0;
+  long harmless_yields_ = 0;
+  bool core_is_mine_ = false;
+};
+
+}  // namespace asyncdag

@@ -1,0 +1,195 @@
+#include "engine/driver.h"
+
+#include "engine/driver_wait.h"
+#include "engine/turn.h"
+
+namespace asyncdag {
+
+Driver::Connection::Connection(std::shared_ptr<Memory> shared,
+                               const std::unordered_map<std::uint32_t, int>& eventfds,
+                               const DriverSpec& spec)
+    : memory(std::move(shared)),
+      doorbells(memory->region(), eventfds),
+      bell(doorbells.of(memory->seat())) {
+  for (const auto& input : spec.inputs) inputs.emplace_back(*memory, doorbells, input.outbox);
+  for (const std::uint32_t ring : spec.sinks) sinks.emplace_back(*memory, ring);
+  for (const std::uint32_t ring : spec.alarms) alarms.emplace_back(*memory, ring);
+}
+
+Driver::Driver(DriverSpec spec, nb::object events)
+    : spec_(std::move(spec)), events_(std::move(events)), window_(std::bit_ceil(spec_.window)) {}
+
+void Driver::connect(std::shared_ptr<Memory> memory,
+                     const std::unordered_map<std::uint32_t, int>& eventfds) {
+  auto connection = std::make_shared<Connection>(std::move(memory), eventfds, spec_);
+  connection->memory->region().oldest_execution().store(retired_);
+  ++progress_;
+  if (const auto old = std::exchange(connection_, std::move(connection)))
+    old->bell.ring_regardless();
+}
+
+void Driver::halt() {
+  if (!connection_ || connection_->memory->has_left()) return;
+  connection_->memory->region().limit_runs(0);
+  connection_->doorbells.ring_all_regardless();
+}
+
+void Driver::abandon(std::uint64_t first, nb::handle error) {
+  // A writer that was killed may have published without ringing.
+  take_everything();
+  for (std::uint64_t index = std::max(first, retired_); index < submitted_; ++index) {
+    InFlight& entry = in_flight(index);
+    if (entry.missing > 0 && entry.execution) entry.execution->abandoned_with_ = nb::borrow(error);
+    entry = {nullptr, 0, true};
+  }
+  retire();
+  ++progress_;
+  if (connection_) connection_->bell.ring_regardless();
+}
+
+void Driver::disconnect() {
+  ++progress_;
+  if (const auto old = std::exchange(connection_, nullptr)) old->bell.ring_regardless();
+}
+
+bool Driver::is_open() const {
+  return connection_ && !connection_->memory->has_left() &&
+         !connection_->memory->region().is_limited();
+}
+
+std::uint64_t Driver::room() const {
+  return is_open() ? spec_.window - (submitted_ - retired_) : 0;
+}
+
+void Driver::check_arguments(nb::tuple args, nb::dict kwargs) const {
+  bool fit = args.size() >= spec_.fewest_positional && args.size() <= spec_.most_positional &&
+             (spec_.takes_other_keywords || kwargs.size() == 0);
+  for (const auto& input : spec_.inputs) {
+    if (nb::isinstance<nb::str>(input.selector)) fit &= kwargs.contains(input.selector);
+  }
+  if (!fit) call(events_.attr("refuse_arguments"), args, kwargs);
+}
+
+nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dropped) {
+  check_arguments(args, kwargs);
+  drain();
+  if (room() == 0) return nb::int_(0);
+
+  const std::shared_ptr<Connection> connection = connection_;
+  std::vector<Draft> drafts(spec_.inputs.size());
+  std::size_t bytes = 0;
+  for (std::size_t i = 0; i < drafts.size(); ++i) {
+    const DriverSpec::Input& input = spec_.inputs[i];
+    const nb::object value = input.selector.is_none() ? input.constant
+                             : nb::isinstance<nb::str>(input.selector)
+                                 ? nb::object(kwargs[input.selector])
+                                 : nb::object(args[nb::cast<std::size_t>(input.selector)]);
+    encode(value, *connection->memory, drafts[i]);
+    bytes += drafts[i].size();
+  }
+  for (std::size_t i = 0; i < drafts.size(); ++i) {
+    const Claim claim = submitted_ == retired_ ? Claim::kOldest : Claim::kSpare;
+    if (!connection->inputs[i].prepare(drafts[i], claim)) return nb::int_(bytes);
+  }
+  nb::object handle = nb::inst_alloc(nb::type<Execution>());
+  auto* execution = std::construct_at(nb::inst_ptr<Execution>(handle), shared_from_this(),
+                                      is_barrier_if_dropped, bytes);
+  nb::inst_mark_ready(handle);
+
+  // Other threads may have run since the first look. From here to the last publish, none can.
+  if (connection != connection_ || room() == 0) return nb::int_(0);
+  const std::uint64_t index = submitted_++;
+  execution->index_ = index;
+  in_flight(index) = {execution, spec_.sinks.size(), false};
+  for (std::size_t i = 0; i < drafts.size(); ++i) connection->inputs[i].publish(drafts[i], index);
+
+  for (std::size_t i = 0; i < drafts.size(); ++i) {
+    if (!drafts[i].refs) continue;
+    call(events_.attr("hold_refs"), nb::int_(index), nb::int_(connection->inputs[i].ring_index()),
+         drafts[i].refs);
+  }
+  return handle;
+}
+
+bool Driver::drain() {
+  if (!connection_ || connection_->bell.count() == connection_->drained_at) return false;
+  take_everything();
+  return true;
+}
+
+void Driver::take_everything() {
+  if (!connection_) return;
+  connection_->drained_at = connection_->bell.count();
+  if (connection_->memory->has_left()) return;
+  for (std::size_t sink = 0; sink < connection_->sinks.size(); ++sink) {
+    for (Inbox& inbox = connection_->sinks[sink]; inbox.has_message();) deliver(inbox.take(), sink);
+  }
+  // After the sinks, so that an execution never retires with its alarm still in the ring.
+  for (Inbox& inbox : connection_->alarms) {
+    while (inbox.has_message()) deliver(inbox.take(), std::nullopt);
+  }
+  retire();
+}
+
+void Driver::deliver(Received message, std::optional<std::size_t> sink) {
+  const std::uint64_t index = message.envelope.execution;
+  if (index < retired_ || in_flight(index).missing == 0) return;
+  InFlight& entry = in_flight(index);
+  Execution* execution = entry.execution;
+  if (message.is_failure() && !std::exchange(entry.has_failed, true)) {
+    ++progress_;
+    if (execution) {
+      execution->first_failure_ = std::make_unique<Received>(message);
+    } else {
+      unclaimed_failures_.push_back(message);
+    }
+  }
+  if (!sink) return;
+  --entry.missing;
+  if (spec_.has_independent_outputs) ++progress_;
+  if (!execution) return;
+  if (message.envelope.flags & kHasRefs) holders_of_refs_[index] = execution;
+  execution->messages_[*sink] = std::move(message);
+  execution->is_complete_ = entry.missing == 0;
+}
+
+void Driver::retire() {
+  const std::uint64_t before = retired_;
+  while (retired_ < submitted_ && in_flight(retired_).missing == 0) ++retired_;
+  if (retired_ == before) return;
+  ++progress_;
+  if (connection_ && !connection_->memory->has_left()) {
+    connection_->memory->region().oldest_execution().store(retired_, std::memory_order_relaxed);
+  }
+}
+
+bool Driver::wait_for_progress(std::uint64_t seen, std::optional<double> timeout) {
+  return wait([&] { return progress_ != seen; }, timeout);
+}
+
+bool Driver::linger_or_arm(std::uint64_t seen) {
+  const Nanos began = now();
+  while (drain(), progress_ == seen) {
+    if (!connection_) return false;
+    const std::shared_ptr<Connection> connection = connection_;
+    const std::uint32_t rings = connection->drained_at;
+    if (!Turn::of_this_thread().linger([&] { return connection->bell.count() != rings; }, began)) {
+      return connection->bell.arm() != rings;
+    }
+  }
+  return true;
+}
+
+void Driver::keep_with(std::uint64_t index, nb::handle refs) {
+  if (const auto holder = holders_of_refs_.find(index); holder != holders_of_refs_.end()) {
+    holder->second->kept_refs_.push_back(nb::borrow(refs));
+  }
+}
+
+void Driver::report_unclaimed_failures() {
+  for (const Received& message : std::exchange(unclaimed_failures_, {})) {
+    call(events_.attr("log_unretrieved"), nb::int_(message.envelope.execution), decode(message));
+  }
+}
+
+}  // namespace asyncdag

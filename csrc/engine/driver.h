@@ -1,0 +1,158 @@
+// The compiling process's end of a graph: it submits executions and collects their outputs.
+//
+// READER: drain() is the graph's only reader. It is atomic (GIL-1), so the GIL is the reader's
+// lock: whichever thread calls it empties every ring into the executions that the messages belong
+// to. Values are decoded later, by whoever asks for them.
+#pragma once
+
+#include <optional>
+
+#include "engine/channel.h"
+
+namespace asyncdag {
+
+struct DriverSpec {
+  struct Input {
+    nb::object selector;  // A position, a keyword, or None for `constant`.
+    nb::object constant;
+    OutboxSpec outbox;
+  };
+
+  std::vector<Input> inputs;
+  std::size_t fewest_positional, most_positional;
+  bool takes_other_keywords;
+  std::vector<std::uint32_t> sinks;    // The rings of the outputs and leaves.
+  std::vector<std::uint32_t> outputs;  // For each output, its place in `sinks`.
+  std::vector<std::uint32_t> alarms;
+  std::uint32_t window;
+  bool has_independent_outputs, stops_on_error;
+};
+
+class Execution;
+
+class Driver : public std::enable_shared_from_this<Driver> {
+ public:
+  // `events` is a DriverEvents (ray_asyncdag/runtime/driver/events.py).
+  Driver(DriverSpec spec, nb::object events);
+
+  void connect(std::shared_ptr<Memory> memory,
+               const std::unordered_map<std::uint32_t, int>& eventfds);
+  // Lets no further step start, and wakes every process.
+  void halt();
+  // Ends the unfinished executions from `first` on with `error`.
+  void abandon(std::uint64_t first, nb::handle error);
+  void disconnect();
+  // From now on, refs that were never fetched report that the graph is closed.
+  void seal() { is_sealed_ = true; }
+
+  // Returns an Execution, or else an int: the bytes that did not fit, or 0 if there is no room.
+  // It happens wholly or not at all.
+  nb::object submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dropped);
+
+  // Returns whether there was news.
+  bool drain();
+  // Waits until progress() differs from `seen`, and returns whether it does.
+  bool wait_for_progress(std::uint64_t seen, std::optional<double> timeout);
+  // For event loops: waits briefly for progress() to differ from `seen`. After false, the next
+  // message makes the eventfd readable.
+  bool linger_or_arm(std::uint64_t seen);
+
+  // Changes whenever an output settles, room opens or the connection changes.
+  std::uint64_t progress() const { return progress_; }
+  std::uint64_t submitted() const { return submitted_; }
+  // Executions below this index have left every ring.
+  std::uint64_t retired() const { return retired_; }
+  std::uint64_t room() const;
+  bool is_open() const;
+  // One more than the last execution whose refs were all dropped unread while it ran.
+  std::uint64_t barrier() const { return barrier_; }
+  void mark_fetched(std::uint64_t count) { fetched_ = std::max(fetched_, count); }
+
+  // Keeps `refs` alive for as long as that execution's outputs can be decoded.
+  void keep_with(std::uint64_t index, nb::handle refs);
+  void report_unclaimed_failures();
+
+ private:
+  friend class Execution;
+
+  struct Connection {
+    Connection(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>&,
+               const DriverSpec& spec);
+    std::shared_ptr<Memory> memory;
+    Doorbells doorbells;
+    Doorbell bell;
+    std::vector<Outbox> inputs;
+    std::vector<Inbox> sinks, alarms;
+    std::uint32_t drained_at = 0;
+  };
+  struct InFlight {
+    Execution* execution;  // Null once nobody can ask for it.
+    std::size_t missing;
+    bool has_failed;
+  };
+
+  InFlight& in_flight(std::uint64_t index) { return window_[index & (window_.size() - 1)]; }
+  void check_arguments(nb::tuple args, nb::dict kwargs) const;
+  void take_everything();
+  void deliver(Received message, std::optional<std::size_t> sink);
+  void retire();
+  template <typename Done>
+  bool wait(Done done, std::optional<double> timeout);
+
+  const DriverSpec spec_;
+  nb::object events_;
+  std::shared_ptr<Connection> connection_;
+  std::vector<InFlight> window_;
+  std::uint64_t submitted_ = 0, retired_ = 0, fetched_ = 0, barrier_ = 0, progress_ = 0;
+  bool is_sealed_ = false;
+  std::unordered_map<std::uint64_t, Execution*> holders_of_refs_;
+  std::vector<Received> unclaimed_failures_;
+};
+
+// One run of the graph, shared by the refs or futures of its outputs.
+class Execution {
+ public:
+  // What get() and take_within_turn() return in place of a value.
+  static nb::handle no_value;
+
+  Execution(std::shared_ptr<Driver> driver, bool is_barrier_if_dropped, std::size_t input_bytes);
+  Execution(const Execution&) = delete;
+  ~Execution();
+
+  std::uint64_t index() const { return *index_; }
+  std::size_t input_bytes() const { return input_bytes_; }
+
+  // Drains first if need be.
+  bool is_done(std::size_t output);
+  bool wait(std::size_t output, std::optional<double> timeout);
+  // No value means that it timed out, failed or is forfeit.
+  nb::object get(std::size_t output, std::optional<double> timeout);
+  // No value means that the coroutine has to suspend, or that the output failed.
+  nb::object take_within_turn(std::size_t output);
+
+  // For an output that is done. No value means that it failed.
+  nb::object value(std::size_t output) const;
+  // The exception that abandoned it, the description of a method's exception, or None.
+  nb::object failure(std::size_t output);
+  bool is_forfeit() const { return driver_->is_sealed_ && index() >= driver_->fetched_; }
+
+ private:
+  friend class Driver;
+
+  bool is_settled(std::size_t output) const;
+  const Received* message_for(std::size_t output) const;
+  void report_if_unseen(const Received& message);
+
+  std::shared_ptr<Driver> driver_;
+  std::optional<std::uint64_t> index_;
+  std::size_t input_bytes_;
+  std::vector<std::optional<Received>> messages_;
+  std::unique_ptr<Received> first_failure_;
+  nb::object abandoned_with_;
+  std::vector<nb::object> kept_refs_;
+  std::vector<std::uint32_t> failed_steps_seen_;
+  bool is_complete_ = false;
+  bool is_barrier_if_dropped_;
+};
+
+}  // namespace asyncdag

@@ -1,0 +1,49 @@
+// How a thread of the driver blocks. Shared by driver.cpp and execution.cpp.
+#pragma once
+
+#include "core/waiter.h"
+#include "engine/driver.h"
+
+namespace asyncdag {
+
+// A negative or absent timeout has no limit.
+template <typename Done>
+bool Driver::wait(Done done, std::optional<double> timeout) {
+  // A signal may go to another thread, or arrive just before the sleep.
+  constexpr Nanos kSignalCheck = 100 * kMillisecond;
+  constexpr double kLongestTimeout = 1e9;
+
+  if (drain(); done()) return true;
+  const Nanos began = now();
+  const bool has_limit = timeout && *timeout >= 0 && *timeout < kLongestTimeout;
+  const Nanos limit = has_limit ? static_cast<Nanos>(*timeout * kSecond) : INT64_MAX;
+  Waiter& waiter = Waiter::of_this_thread();
+  bool has_slept = false;
+  while (!done()) {
+    if (!connection_) return false;
+    // Another thread may disconnect meanwhile; the doorbell must stay mapped.
+    const std::shared_ptr<Memory> memory = connection_->memory;
+    const Doorbell bell = connection_->bell;
+    const std::uint32_t seen = connection_->drained_at;
+    if (!has_slept) {
+      bool has_rung;
+      without_gil([&] {
+        has_rung = waiter.stay_awake([&] { return bell.count() != seen; }, began, limit);
+      });
+      if (!has_rung) {
+        if (limit > 0) call(events_.attr("before_blocking"));
+        has_slept = true;
+      }
+    } else {
+      const Nanos left = limit - (now() - began);
+      if (left <= 0) return false;
+      without_gil([&] { bell.sleep(seen, std::min(left, kSignalCheck)); });
+      check(PyErr_CheckSignals());
+    }
+    drain();
+  }
+  if (has_slept) waiter.slept(now() - began);
+  return true;
+}
+
+}  // namespace asyncdag

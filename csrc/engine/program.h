@@ -1,0 +1,124 @@
+// Runs one actor's share of a graph: its steps in order, once for each execution.
+//
+// A program never waits for a channel. It says that it is stuck and its host waits on the
+// doorbell, so one thread or one event loop can serve any number of graphs.
+#pragma once
+
+#include <optional>
+
+#include "engine/actor_lock.h"
+#include "engine/channel.h"
+
+namespace asyncdag {
+
+// Values live in numbered registers; constants are loaded into theirs once.
+struct StepSpec {
+  struct Receive {
+    std::uint32_t inbox, target;
+    bool is_last_reader;
+  };
+  struct Result {
+    std::optional<std::uint32_t> target, outbox;
+  };
+
+  std::uint32_t id;
+  nb::object function, keyword_names;
+  std::vector<Receive> receives;
+  std::vector<std::uint32_t> arguments;
+  std::vector<std::uint32_t> last_uses;
+  std::vector<Result> results;
+  std::optional<std::uint32_t> leaf_outbox;
+  bool reaches_driver;
+};
+
+struct ProgramSpec {
+  std::vector<StepSpec> steps;
+  std::vector<nb::object> registers;
+  std::vector<std::uint32_t> inboxes;
+  std::vector<OutboxSpec> outboxes;
+  OutboxSpec alarm;
+  bool stops_on_error;
+};
+
+class Program {
+ public:
+  enum class State { kRan, kStuck, kShortOfMemory, kSuspended, kOver };
+
+  // `events` is a ProgramEvents (ray_asyncdag/runtime/actor/events.py). With `lock` null, steps
+  // take no lock.
+  Program(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>& eventfds,
+          ProgramSpec spec, std::uint64_t first_execution, std::shared_ptr<ActorLock> lock,
+          bool can_suspend, nb::object events);
+  Program(const Program&) = delete;
+
+  // Runs steps until one cannot run or the execution is complete.
+  State advance();
+
+  // After kSuspended: await the method's coroutine, and report how it ended.
+  nb::object take_coroutine() { return std::exchange(coroutine_, nb::object()); }
+  void resume(nb::object value);
+  void resume_with_error(nb::handle error);
+
+  bool is_over() const;
+  bool is_in_method() const { return phase_ == Phase::kInMethod; }
+  const Doorbell& bell() const { return bell_; }
+
+  // Makes the host look at its list of programs again.
+  void interrupt();
+  bool take_interrupt() { return std::exchange(is_interrupted_, false); }
+
+ private:
+  enum class Phase { kGathering, kInMethod, kSending };
+  struct Register {
+    nb::object value;  // If `failed_step` is set, the description of its exception.
+    std::optional<std::uint32_t> failed_step;
+  };
+  struct Input {
+    Inbox inbox;
+    std::optional<Received> message;
+  };
+  struct Outgoing {
+    Outbox* outbox;
+    Draft draft;
+  };
+
+  const StepSpec& step() const { return steps_[step_index_]; }
+  void show(Activity activity);
+  bool gather();
+  void run_step();
+  const Register* load_arguments();
+  PyObject* call_method();
+  void drop_arguments();
+  void finish(nb::object result);
+  void store(const StepSpec::Result& where, nb::handle value);
+  void fail(nb::handle error);
+  void pass_on(Register failure);
+  Draft draft_of(const Register& failure);
+  bool prepare_outgoing();
+  void start_sending();
+  bool send();
+  bool has_given_up();
+
+  std::shared_ptr<Memory> memory_;
+  Doorbells doorbells_;
+  Doorbell bell_;
+  std::vector<StepSpec> steps_;
+  std::vector<Register> registers_;
+  std::vector<Input> inputs_;
+  std::vector<Outbox> outboxes_;
+  Outbox alarm_;
+  std::shared_ptr<ActorLock> lock_;
+  nb::object events_, coroutine_;
+  const bool stops_on_error_, can_suspend_;
+
+  std::uint64_t execution_;
+  std::size_t step_index_ = 0;
+  Phase phase_ = Phase::kGathering;
+  std::vector<PyObject*> arguments_;
+  std::vector<Outgoing> outgoing_;
+  std::optional<std::uint64_t> last_alarm_;
+  Nanos starving_since_ = 0;
+  bool is_interrupted_ = false;
+};
+
+}  // namespace asyncdag

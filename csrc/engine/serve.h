@@ -1,0 +1,14 @@
+// The two ways to host programs: on a thread of their own, or in turns on an event loop.
+#pragma once
+
+#include "engine/program.h"
+
+namespace asyncdag {
+
+// Gives each program one execution in turn, until one of them is over or interrupted.
+void serve_on_thread(const std::vector<std::shared_ptr<Program>>& programs);
+
+// Runs for at most one turn. After kStuck, the next message makes the eventfd readable.
+Program::State serve_for_a_turn(Program& program);
+
+}  // namespace asyncdag

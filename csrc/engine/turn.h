@@ -1,0 +1,50 @@
+// Shares an event loop's thread between a graph and everything else on that loop.
+//
+// A coroutine whose results are always ready never suspends, and would starve timers and other
+// tasks. So it may go on only for a turn, which starts anew each time the loop comes round.
+#pragma once
+
+#include "codec/python.h"
+#include "core/waiter.h"
+
+namespace asyncdag {
+
+class Turn {
+ public:
+  static Turn& of_this_thread() {
+    static thread_local Turn turn;
+    return turn;
+  }
+
+  void start() { end_ = now() + kLength; }
+  bool is_over(Nanos time) const { return time > end_; }
+
+  // Submits are cheaper when they do not suspend, and an await normally follows soon.
+  bool allows_submit() { return ++submits_ <= kSubmitsWithoutAwait || !is_over(now()); }
+  void note_await() { submits_ = 0; }
+
+  // Blocks the loop for news that may be only microseconds away.
+  template <typename Arrived>
+  bool linger(Arrived arrived, Nanos began) {
+    bool has_arrived;
+    without_gil(
+        [&] { has_arrived = Waiter::of_this_thread().stay_awake(arrived, began, kLongestLinger); });
+    parked_since_ = has_arrived ? 0 : began;
+    return has_arrived;
+  }
+
+  void note_wake() {
+    if (parked_since_) Waiter::of_this_thread().slept(now() - std::exchange(parked_since_, 0));
+  }
+
+ private:
+  static constexpr Nanos kLength = 250 * kMicrosecond;
+  static constexpr Nanos kLongestLinger = 120 * kMicrosecond;
+  static constexpr long kSubmitsWithoutAwait = 16;
+
+  Nanos end_ = 0;
+  Nanos parked_since_ = 0;
+  long submits_ = 0;
+};
+
+}  // namespace asyncdag

@@ -1,0 +1,183 @@
+// The bindings. ray_asyncdag/_native.pyi documents them for Python.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unordered_map.h>
+#include <nanobind/stl/vector.h>
+
+#include "codec/arrays.h"
+#include "codec/hooks.h"
+#include "engine/driver.h"
+#include "engine/serve.h"
+#include "engine/specs.h"
+#include "engine/turn.h"
+
+using namespace asyncdag;
+using namespace nb::literals;
+
+namespace {
+
+using Eventfds = std::unordered_map<std::uint32_t, int>;
+
+void translate_errno(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
+void bind_codec(nb::module_& module) {
+  module.attr("Lease") = Lease::create_type();
+  module.def("set_codec_hooks", [](nb::handle hooks) {
+    CodecHooks::get() = {
+        hooks.attr("custom_reducers"), hooks.attr("describe_class"), hooks.attr("dump_class"),
+        hooks.attr("load_class"),      hooks.attr("dump_value"),     hooks.attr("load_value"),
+        hooks.attr("describe_tensor"), hooks.attr("wrap_tensor"),    hooks.attr("new_tensor")};
+  });
+  module.def("is_plain_array", is_plain_array);
+  module.def("has_definition", [](nb::type_object type) {
+    return definition_of(*know_class(reinterpret_cast<PyTypeObject*>(type.ptr()))) != nullptr;
+  });
+  module.def("refresh_classes", refresh_classes);
+}
+
+void bind_memory(nb::module_& module) {
+  module.attr("FILE_BYTES") = Arena::kFileBytes;
+  nb::enum_<Activity>(module, "Activity")
+      .value("AWAITING_INPUT", Activity::kAwaitingInput)
+      .value("AWAITING_LOCK", Activity::kAwaitingLock)
+      .value("RUNNING", Activity::kRunning)
+      .value("AWAITING_MEMORY", Activity::kAwaitingMemory);
+  module.def("set_budget", [](int file, std::int64_t limit) {
+    if (ftruncate(file, sizeof(Budget)) < 0) throw_errno("cannot size the budget's file");
+    reinterpret_cast<Budget*>(Mapping(file, 0, sizeof(Budget)).data())->limit = limit;
+  });
+  module.def("leases_in_process", Memory::leases_in_process);
+  module.def("disown_all_memory", Memory::disown_all);
+
+  nb::class_<Memory>(module, "Memory")
+      .def(nb::new_([](int file, int budget_file, nb::handle shape, std::uint32_t seat) {
+        return std::make_shared<Memory>(file, budget_file, read_shape(shape), seat);
+      }))
+      .def("leave", &Memory::leave)
+      .def("mark_left",
+           [](Memory& self, const std::vector<std::uint32_t>& seats) {
+             self.region().mark_left(seats);
+           })
+      .def("close",
+           [](Memory& self) {
+             self.leave();
+             self.region().close_file();
+           })
+      .def("trim", [](Memory& self) { self.has_left() ? void() : self.arena().trim(); })
+      .def("refund_budget", [](Memory& self) { self.arena().refund_budget(); })
+      .def("activity_of",
+           [](Memory& self, std::uint32_t index) {
+             const Seat& seat = self.region().seat(index);
+             return std::tuple(seat.execution.load(), seat.step.load(), seat.activity.load());
+           })
+      .def_prop_ro("run_limit", [](Memory& self) { return self.region().run_limit(); })
+      .def_prop_ro("limit", [](Memory& self) { return self.arena().limit(); })
+      .def_prop_ro("leased_bytes", [](Memory& self) { return self.arena().leased_bytes(); })
+      .def_prop_ro("committed_by_other_graphs",
+                   [](Memory& self) { return self.arena().committed_by_other_graphs(); });
+}
+
+void bind_driver(nb::module_& module) {
+  module.attr("NO_VALUE") = Execution::no_value = nb::builtins()["object"]().release();
+  module.def("start_turn", [] { Turn::of_this_thread().start(); });
+  module.def("is_turn_over", [] { return Turn::of_this_thread().is_over(now()); });
+  module.def("note_wake", [] { Turn::of_this_thread().note_wake(); });
+
+  nb::class_<Driver>(module, "Driver")
+      .def(nb::new_([](nb::handle spec, nb::object events) {
+        return std::make_shared<Driver>(read_driver_spec(spec), events);
+      }))
+      .def("connect", &Driver::connect)
+      .def("submit", &Driver::submit)
+      .def("submit_within_turn",
+           [](Driver& self, nb::tuple args, nb::dict kwargs) {
+             return Turn::of_this_thread().allows_submit() ? self.submit(args, kwargs, false)
+                                                           : nb::int_(0);
+           })
+      .def("halt", &Driver::halt)
+      .def("abandon", &Driver::abandon)
+      .def("disconnect", &Driver::disconnect)
+      .def("seal", &Driver::seal)
+      .def("drain", &Driver::drain)
+      .def("wait_for_progress", &Driver::wait_for_progress, "seen"_a, "timeout"_a.none())
+      .def("linger_or_arm", &Driver::linger_or_arm)
+      .def("mark_fetched", &Driver::mark_fetched)
+      .def("keep_with", &Driver::keep_with)
+      .def("report_unclaimed_failures", &Driver::report_unclaimed_failures)
+      .def_prop_ro("progress", &Driver::progress)
+      .def_prop_ro("submitted", &Driver::submitted)
+      .def_prop_ro("retired", &Driver::retired)
+      .def_prop_ro("room", &Driver::room)
+      .def_prop_ro("is_open", &Driver::is_open)
+      .def_prop_ro("barrier", &Driver::barrier);
+
+  nb::class_<Execution>(module, "Execution")
+      .def("is_done", &Execution::is_done)
+      .def("wait", &Execution::wait, "output"_a, "timeout"_a.none())
+      .def("get", &Execution::get, "output"_a, "timeout"_a.none())
+      .def("take_within_turn", &Execution::take_within_turn)
+      .def("value", &Execution::value)
+      .def("failure", &Execution::failure)
+      .def_prop_ro("index", &Execution::index)
+      .def_prop_ro("input_bytes", &Execution::input_bytes)
+      .def_prop_ro("is_forfeit", &Execution::is_forfeit);
+}
+
+void bind_actor(nb::module_& module) {
+  nb::class_<ActorLock>(module, "ActorLock")
+      .def(nb::init<>())
+      .def("acquire",
+           [](ActorLock& self) {
+             if (!self.acquire([] { return PyErr_CheckSignals() < 0; })) throw nb::python_error();
+           })
+      .def("release", &ActorLock::release)
+      .def_prop_ro("is_mine", &ActorLock::is_mine);
+
+  nb::enum_<Program::State>(module, "State")
+      .value("RAN", Program::State::kRan)
+      .value("STUCK", Program::State::kStuck)
+      .value("SHORT_OF_MEMORY", Program::State::kShortOfMemory)
+      .value("SUSPENDED", Program::State::kSuspended)
+      .value("OVER", Program::State::kOver);
+
+  nb::class_<Program>(module, "Program")
+      .def(
+          "__init__",
+          [](Program* self, std::shared_ptr<Memory> memory, const Eventfds& eventfds,
+             nb::handle spec, std::uint64_t first_execution, std::shared_ptr<ActorLock> lock,
+             bool can_suspend, nb::object events) {
+            std::construct_at(self, memory, eventfds, read_program_spec(spec), first_execution,
+                              lock, can_suspend, events);
+          },
+          "memory"_a, "eventfds"_a, "spec"_a, "first_execution"_a, "lock"_a.none(), "can_suspend"_a,
+          "events"_a)
+      .def("serve_for_a_turn", serve_for_a_turn)
+      .def("take_coroutine", &Program::take_coroutine)
+      .def("resume", &Program::resume, "value"_a.none())
+      .def("resume_with_error", &Program::resume_with_error)
+      .def("interrupt", &Program::interrupt)
+      .def_prop_ro("eventfd", [](Program& self) { return self.bell().eventfd(); })
+      .def_prop_ro("is_over", &Program::is_over)
+      .def_prop_ro("is_in_method", &Program::is_in_method);
+  module.def("serve_on_thread", serve_on_thread);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // Daemon threads rightly hold graphs and programs when the interpreter exits.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_errno);
+  import_numpy();
+  bind_codec(module);
+  bind_memory(module);
+  bind_driver(module);
+  bind_actor(module);
+}

@@ -1,0 +1,13 @@
+// The extension's sources as one translation unit. Each also compiles alone.
+#include "codec/arrays.cpp"
+#include "codec/classes.cpp"
+#include "codec/decoder.cpp"
+#include "codec/encoder.cpp"
+#include "codec/memory.cpp"
+#include "core/arena.cpp"
+#include "engine/channel.cpp"
+#include "engine/driver.cpp"
+#include "engine/execution.cpp"
+#include "engine/program.cpp"
+#include "engine/serve.cpp"
+#include "module.cpp"

@@ -1,0 +1,3 @@
+from ray_asyncdag.cli import main
+
+main()

@@ -1,0 +1,25 @@
+"""The only code that touches Ray's private API. tests/test_ray_internals.py covers each use."""
+
+import functools
+import operator
+from typing import Any
+
+import ray
+
+TESTED_VERSIONS = "2.48 to 2.61"
+
+
+def private(owner: object, path: str) -> Any:
+    """Look up a dotted attribute of Ray's, or say which versions have it."""
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError as error:
+        raise RuntimeError(
+            f"ray_asyncdag needs `{path}`, which Ray {ray.__version__} does not have. "
+            f"Install a Ray version from {TESTED_VERSIONS}."
+        ) from error
+
+
+@functools.cache
+def global_worker() -> Any:
+    return private(ray, "_private.worker.global_worker")

@@ -1,0 +1,43 @@
+"""Talks to actors through their handles."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from ray_asyncdag._ray import global_worker, private
+
+Handle = Any
+
+_RESTARTING, _DEAD = 3, 4
+
+
+def actor_id(handle: Handle) -> str:
+    return str(private(handle, "_ray_actor_id").hex())
+
+
+def class_name(handle: Handle) -> str:
+    return str(private(handle, "_ray_actor_creation_function_descriptor.class_name"))
+
+
+def own_actor_id() -> str | None:
+    own = global_worker().actor_id
+    return None if own.is_nil() else str(own.hex())
+
+
+def call_in_turn(handle: Handle, function: Callable[..., Any], *args: Any) -> "ray.ObjectRef[Any]":
+    """Run function(instance, *args) where plain calls run, after those already sent."""
+    ref: ray.ObjectRef[Any] = handle.__ray_call__.remote(function, *args)
+    return ref
+
+
+def call_at_once(handle: Handle, function: Callable[..., Any], *args: Any) -> "ray.ObjectRef[Any]":
+    """Run function(instance, *args) on Ray's system thread, even if the actor is busy."""
+    method = handle.__ray_call__.options(concurrency_group="_ray_system")
+    ref: ray.ObjectRef[Any] = method.remote(function, *args)
+    return ref
+
+
+def has_lost_its_process(handle: Handle) -> bool:
+    """A local lookup, valid once the handle has made a call."""
+    return private(handle, "_get_local_state")() in (_RESTARTING, _DEAD)

@@ -1,0 +1,42 @@
+"""Borrows Ray's serializers and its tracking of ObjectRefs and ActorHandles."""
+
+import copyreg
+from collections.abc import Callable
+from typing import Any
+
+import ray.cloudpickle
+
+from ray_asyncdag._ray import global_worker, private
+
+# Where `ray.util.register_serializer`, Ray itself and cloudpickle keep their reducers.
+RAY_REDUCERS: dict[type, Callable[[Any], Any]] = private(ray.cloudpickle, "Pickler._dispatch_table")
+CUSTOM_REDUCERS = (RAY_REDUCERS, copyreg.dispatch_table)
+
+
+def refs_pickled_by(dump: Callable[[Any], object], value: object) -> list[Any]:
+    """Call dump(value), and return an ObjectRef for each ref and actor handle that it pickled.
+
+    Outside this mode Ray pins such refs for the life of the process.
+    """
+    worker = global_worker()
+    if not worker.connected:
+        dump(value)
+        return []
+    context = worker.get_serialization_context()
+    was_in_band = context.is_in_band_serialization()
+    outer_refs = context.get_and_clear_contained_object_refs()
+    try:
+        context.set_in_band_serialization()
+        dump(value)
+    finally:
+        refs = context.get_and_clear_contained_object_refs()
+        for ref in outer_refs:
+            context.add_contained_object_ref(ref, allow_out_of_band_serialization=True)
+        if not was_in_band:
+            context.set_out_of_band_serialization()
+    return list(refs)
+
+
+def register_ray_reducers() -> None:
+    """Ray adds its reducers when a process first serializes something."""
+    global_worker().get_serialization_context()

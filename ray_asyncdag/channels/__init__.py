@@ -1,0 +1,1 @@
+"""How a value moves between processes: the Python half of the codec, and shared memory."""

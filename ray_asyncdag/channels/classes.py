@@ -1,0 +1,78 @@
+"""Tells the native codec which classes it may rebuild without pickle, and ships classes."""
+
+import enum
+import io
+import pickle
+import struct
+import sys
+import types
+
+import ray.cloudpickle
+
+from ray_asyncdag._ray import serialization
+
+_POINTER_BYTES = struct.calcsize("P")
+_PICKLE_HOOKS = (
+    "__reduce_ex__",
+    "__reduce__",
+    "__getstate__",
+    "__setstate__",
+    "__getnewargs_ex__",
+    "__getattr__",
+    "__getattribute__",
+    "__class__",
+)
+
+
+class Layout(enum.IntEnum):
+    """Keep in step with csrc/codec/classes.h."""
+
+    OPAQUE = 0
+    INSTANCE = 1
+    ENUM = 2
+    NAMED_TUPLE = 3
+    TENSOR = 4
+
+
+def describe(cls: type) -> tuple[int, tuple[str, ...]]:
+    """The layout of the class's instances, and the names of their slots."""
+    if cls is getattr(sys.modules.get("torch"), "Tensor", None):
+        return Layout.TENSOR, ()
+    if issubclass(cls, enum.Enum):
+        # Flags and `_missing_` make members that have no name to look up.
+        is_plain = not issubclass(cls, enum.Flag) and _defined_in(cls, "_missing_") is enum.Enum
+        return Layout.ENUM if is_plain else Layout.OPAQUE, ()
+    if any(_defined_in(cls, hook) not in (None, object, tuple) for hook in _PICKLE_HOOKS):
+        return Layout.OPAQUE, ()
+    if issubclass(cls, tuple):
+        is_named = "_fields" in vars(cls) and "_make" in vars(cls) and not cls.__dictoffset__
+        return Layout.NAMED_TUPLE if is_named else Layout.OPAQUE, ()
+    slots = tuple(
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    pointers = len(slots) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    has_native_state = cls.__basicsize__ > object.__basicsize__ + pointers * _POINTER_BYTES
+    is_plain = _defined_in(cls, "__new__") is object and _is_written_in_python(cls)
+    return Layout.INSTANCE if is_plain and not has_native_state else Layout.OPAQUE, slots
+
+
+def _defined_in(cls: type, name: str) -> type | None:
+    return next((base for base in cls.__mro__ if name in vars(base)), None)
+
+
+def _is_written_in_python(cls: type) -> bool:
+    return all("__slots__" in vars(base) or base.__dictoffset__ for base in cls.__mro__[:-1])
+
+
+def dump(cls: type) -> bytes | None:
+    """None if the class holds ObjectRefs, whose life is tied to one message."""
+    file = io.BytesIO()
+    refs = serialization.refs_pickled_by(ray.cloudpickle.Pickler(file).dump, cls)
+    return None if refs else file.getvalue()
+
+
+load = pickle.loads

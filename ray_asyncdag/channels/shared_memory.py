@@ -1,0 +1,143 @@
+"""Creates a graph's anonymous files and hands them to its other processes on this host.
+
+The files have no name, so the only way in is the handover, where each side shows a secret that
+travelled through Ray before anything else is exchanged.
+"""
+
+import asyncio
+import contextlib
+import functools
+import hmac
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from ray_asyncdag import _native
+from ray_asyncdag._ray import process
+
+_SECRET_BYTES = 32
+_GREETING = struct.Struct(f"{_SECRET_BYTES}sI")
+# Linux passes at most 253 descriptors in one message.
+_DESCRIPTORS_AT_ONCE = 250
+_HANDOVER_SECONDS = 60
+
+
+def _as_file(descriptor: int) -> BinaryIO:
+    return open(descriptor, "r+b", buffering=0)
+
+
+def _new_file(name: str) -> BinaryIO:
+    file = _as_file(os.memfd_create(name))
+    os.fchmod(file.fileno(), 0o600)
+    return file
+
+
+def new_region() -> BinaryIO:
+    file = _new_file("ray_asyncdag")
+    file.truncate(_native.FILE_BYTES)
+    return file
+
+
+def new_eventfd() -> BinaryIO:
+    return _as_file(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+
+
+class Budget:
+    """A limit on shared memory, and the file in which its graphs count what they use."""
+
+    def __init__(self, limit: int) -> None:
+        self.file = _new_file("ray_asyncdag-budget")
+        _native.set_budget(self.file.fileno(), limit)
+
+    def __del__(self) -> None:
+        self.file.close()
+
+
+@functools.cache
+def default_memory_limit() -> int:
+    return process.memory_of_container() // 2
+
+
+@dataclass(frozen=True)
+class Address:
+    path: bytes
+    guest_secret: bytes
+    host_secret: bytes
+
+
+class Handover:
+    """Serves descriptors to the guests that hold its address, and keeps their connections."""
+
+    def __init__(self, descriptors_for: Callable[[int], list[int]]) -> None:
+        self.address = Address(
+            b"\0ray_asyncdag-" + secrets.token_hex(16).encode(),
+            secrets.token_bytes(_SECRET_BYTES),
+            secrets.token_bytes(_SECRET_BYTES),
+        )
+        self.connections: dict[int, socket.socket] = {}
+        self._descriptors_for = descriptors_for
+        self._greetings: set[asyncio.Task[None]] = set()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.setblocking(False)
+        self._listener.bind(self.address.path)
+        self._listener.listen(socket.SOMAXCONN)
+
+    async def serve(self) -> None:
+        """Runs until cancelled."""
+        try:
+            while True:
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                greeting = asyncio.create_task(self._greet(connection))
+                self._greetings.add(greeting)
+                greeting.add_done_callback(self._greetings.discard)
+        finally:
+            for greeting in self._greetings:
+                greeting.cancel()
+            await asyncio.gather(*self._greetings, return_exceptions=True)
+
+    def close(self) -> None:
+        self._listener.close()
+
+    async def _greet(self, connection: socket.socket) -> None:
+        with contextlib.ExitStack() as unless_admitted, contextlib.suppress(OSError, struct.error):
+            unless_admitted.enter_context(connection)
+            data = await asyncio.get_running_loop().sock_recv(connection, _GREETING.size)
+            secret, seat = _GREETING.unpack(data)
+            if not hmac.compare_digest(secret, self.address.guest_secret):
+                return
+            connection.sendall(self.address.host_secret)
+            descriptors = self._descriptors_for(seat)
+            for start in range(0, len(descriptors), _DESCRIPTORS_AT_ONCE):
+                batch = descriptors[start : start + _DESCRIPTORS_AT_ONCE]
+                socket.send_fds(connection, [b"."], batch)
+            self.connections[seat] = connection
+            unless_admitted.pop_all()
+
+
+@contextlib.contextmanager
+def visit(address: Address, seat: int, count: int) -> Iterator[tuple[socket.socket, list[int]]]:
+    """The descriptors last as long as the block; the connection outlasts one that succeeds."""
+    descriptors: list[int] = []
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(address.path)
+        connection.settimeout(_HANDOVER_SECONDS)
+        connection.sendall(_GREETING.pack(address.guest_secret, seat))
+        if not hmac.compare_digest(connection.recv(_SECRET_BYTES), address.host_secret):
+            raise ConnectionError("the graph's driver has gone")
+        while len(descriptors) < count:
+            _, batch, flags, _ = socket.recv_fds(connection, 1, _DESCRIPTORS_AT_ONCE)
+            descriptors += batch
+            if not batch or flags & socket.MSG_CTRUNC:
+                raise OSError("could not receive the graph's descriptors; raise `ulimit -n`")
+        yield connection, descriptors
+    except BaseException:
+        connection.close()
+        raise
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)

@@ -1,0 +1,36 @@
+"""Adds an edge for each value that leaves its process."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from ray_asyncdag.compiler.plan import DRIVER, Done, Edge, Plan, Step, Value
+
+
+def connect(plan: Plan) -> Plan:
+    plan = replace(plan, steps=tuple(_gated(plan)))
+    consumers: dict[Value, list[int]] = defaultdict(list)
+    is_read = set(plan.outputs)
+    for step in plan.steps:
+        for value in step.reads():
+            is_read.add(value)
+            if plan.writer_of(value) != step.seat:
+                consumers[value].append(step.seat)
+    for value in plan.outputs:
+        consumers[value].append(DRIVER)
+    for step in plan.steps:
+        if is_read.isdisjoint(step.results()):
+            consumers[Done(step.id)].append(DRIVER)
+    edges = tuple(
+        Edge(index, value, plan.writer_of(value), tuple(sorted(set(seats))), len(seats))
+        for index, (value, seats) in enumerate(consumers.items())
+    )
+    return replace(plan, edges=edges)
+
+
+def _gated(plan: Plan) -> list[Step]:
+    """An actor whose first step waited for nothing would run ahead of the driver for ever."""
+    first_steps = {steps[0].id for steps in plan.steps_by_seat().values()}
+    return [
+        replace(step, awaits_start=True) if step.id in first_steps and not step.reads() else step
+        for step in plan.steps
+    ]

@@ -1,0 +1,171 @@
+"""The Plan: what every process of a graph does, as plain data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+# Each process has a seat: the driver's is 0, and actors follow in order of first use.
+DRIVER = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """A positional or keyword argument of `execute`."""
+
+    key: int | str
+
+    def __str__(self) -> str:
+        return f"input[{self.key!r}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Tells an actor whose first step reads nothing that an execution has begun."""
+
+    def __str__(self) -> str:
+        return "start"
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    index: int
+
+    def __str__(self) -> str:
+        return f"constant[{self.index}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    step: int
+    index: int = 0
+
+    def __str__(self) -> str:
+        return f"%{self.step}" + (f".{self.index}" if self.index else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """Tells the driver that a step whose results nobody reads has run."""
+
+    step: int
+
+    def __str__(self) -> str:
+        return f"done(%{self.step})"
+
+
+Value = Argument | Start | Constant | Result | Done
+
+
+@dataclass(frozen=True, slots=True)
+class Nested:
+    """A container or object with nodes inside: a Template, and the values that fill it."""
+
+    template: Constant
+    parts: tuple[Value, ...]
+
+    def __str__(self) -> str:
+        return f"nested({', '.join(map(str, self.parts))})"
+
+
+Operand = Value | Nested
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    id: int
+    seat: int
+    method: str
+    # The last len(keywords) operands are passed by keyword.
+    operands: tuple[Operand, ...]
+    keywords: tuple[str, ...] = ()
+    num_returns: int = 1
+    awaits_start: bool = False
+
+    def passed_values(self) -> Iterator[Value]:
+        for operand in self.operands:
+            if isinstance(operand, Nested):
+                yield operand.template
+                yield from operand.parts
+            else:
+                yield operand
+
+    def reads(self) -> list[Value]:
+        """Each value that must exist before the step can run, once."""
+        values = [value for value in self.passed_values() if not isinstance(value, Constant)]
+        return list(dict.fromkeys([Start(), *values] if self.awaits_start else values))
+
+    def results(self) -> list[Result]:
+        return [Result(self.id, index) for index in range(self.num_returns)]
+
+    def __str__(self) -> str:
+        names = [""] * (len(self.operands) - len(self.keywords)) + [f"{k}=" for k in self.keywords]
+        operands = ", ".join(f"{n}{value}" for n, value in zip(names, self.operands, strict=True))
+        return f"{', '.join(map(str, self.results()))} = {self.method}({operands})"
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """Carries one value of each execution from its writer to other processes."""
+
+    id: int
+    value: Value
+    writer: int
+    readers: tuple[int, ...]
+    # How many steps and outputs decode it, across all readers.
+    consumers: int
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """What `execute` takes. Selectors that were made but never used may be given or left out."""
+
+    fewest_positional: int
+    most_positional: int
+    keywords: tuple[str, ...]
+    takes_other_keywords: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    signature: Signature
+    seat_names: tuple[str, ...]
+    # In one order that every actor's own order agrees with.
+    steps: tuple[Step, ...]
+    outputs: tuple[Value, ...]
+    returns_list: bool
+    edges: tuple[Edge, ...] = ()
+
+    @property
+    def actor_seats(self) -> range:
+        return range(DRIVER + 1, len(self.seat_names))
+
+    def writer_of(self, value: Value) -> int:
+        return self.steps[value.step].seat if isinstance(value, Result | Done) else DRIVER
+
+    def name_of(self, step: int) -> str:
+        return f"{self.seat_names[self.steps[step].seat]}.{self.steps[step].method}"
+
+    def steps_by_seat(self) -> dict[int, list[Step]]:
+        steps: dict[int, list[Step]] = {seat: [] for seat in self.actor_seats}
+        for step in self.steps:
+            steps[step.seat].append(step)
+        return steps
+
+    def __str__(self) -> str:
+        lines = []
+        for seat, steps in self.steps_by_seat().items():
+            lines += [f"{self.seat_names[seat]}:", *(f"  {step}" for step in steps)]
+        lines.append("edges:")
+        for edge in self.edges:
+            readers = ", ".join(self.seat_names[seat] for seat in edge.readers)
+            lines.append(f"  {edge.value}: {self.seat_names[edge.writer]} -> {readers}")
+        lines.append(f"outputs: {', '.join(map(str, self.outputs))}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """The live objects that a Plan refers to by number."""
+
+    actors: dict[int, Any]
+    constants: list[Any]

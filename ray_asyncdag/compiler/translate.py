@@ -1,0 +1,151 @@
+"""Translates ordered Ray nodes into the steps of a Plan, which has no edges yet."""
+
+from collections import Counter
+from typing import Any
+
+from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
+from ray.dag.collective_node import CollectiveOutputNode
+
+from ray_asyncdag._ray import actors
+from ray_asyncdag._ray import nodes as ray_nodes
+from ray_asyncdag.compiler import nesting
+from ray_asyncdag.compiler.plan import (
+    Argument,
+    Bindings,
+    Constant,
+    Nested,
+    Operand,
+    Plan,
+    Result,
+    Signature,
+    Step,
+    Value,
+)
+
+MOST_ACTORS = 4096
+
+
+def translate(
+    dag: DAGNode, nodes: list[DAGNode], calls: list[ClassMethodNode]
+) -> tuple[Plan, Bindings]:
+    signature = _signature(dag, nodes)
+    translator = _Translator(signature, calls)
+    steps = tuple(translator.step(call) for call in calls)
+    returns_list = isinstance(dag, MultiOutputNode)
+    outputs = tuple(map(translator.output, dag.get_args() if returns_list else [dag]))
+    bindings = translator.bindings
+    if len(bindings.actors) > MOST_ACTORS:
+        raise ValueError(
+            f"The graph has {len(bindings.actors):,} actors, and the limit is {MOST_ACTORS:,}. "
+            "Split it into several graphs."
+        )
+    names = _seat_names(list(bindings.actors.values()))
+    return Plan(signature, names, steps, outputs, returns_list), bindings
+
+
+def _seat_names(handles: list[Any]) -> tuple[str, ...]:
+    classes = [actors.class_name(handle) for handle in handles]
+    counts = Counter(classes)
+    return "driver", *(
+        name if counts[name] == 1 else f"{name}[{actors.actor_id(handle)[:6]}]"
+        for name, handle in zip(classes, handles, strict=True)
+    )
+
+
+def _signature(dag: DAGNode, nodes: list[DAGNode]) -> Signature:
+    (whole,) = (node for node in nodes if isinstance(node, InputNode))
+    selectors = [node for node in nodes if isinstance(node, InputAttributeNode)]
+    used = [node.key for node in selectors if node is dag or ray_nodes.downstream(node)]
+    users = ray_nodes.downstream(whole)
+    if whole is dag or not all(isinstance(user, InputAttributeNode) for user in users):
+        if used:
+            raise ValueError(
+                "All tasks must either use InputNode() directly, or they must index to specific "
+                f"args or kwargs. This graph uses both `inp` and inp[{used[0]!r}]."
+            )
+        return Signature(1, 1, (), takes_other_keywords=False)
+
+    def count(keys: list[int | str]) -> int:
+        return max((max(key + 1, -key) for key in keys if isinstance(key, int)), default=0)
+
+    fewest = count(used)
+    counts_from_end = any(isinstance(key, int) and key < 0 for key in used)
+    most = fewest if counts_from_end else count([node.key for node in selectors])
+    keywords = tuple(sorted(key for key in used if isinstance(key, str)))
+    return Signature(fewest, most, keywords, takes_other_keywords=True)
+
+
+class _Translator:
+    def __init__(self, signature: Signature, calls: list[ClassMethodNode]) -> None:
+        self.bindings = Bindings({}, [])
+        self._signature = signature
+        self._step_ids = {call: index for index, call in enumerate(calls)}
+        self._seats: dict[str, int] = {}
+        self._constants: dict[int, Constant] = {}
+
+    def step(self, call: ClassMethodNode) -> Step:
+        if isinstance(call, CollectiveOutputNode):
+            raise NotImplementedError(
+                "ray_asyncdag does not compile collective nodes. Call torch.distributed inside "
+                'the methods, and compile with on_error="stop".'
+            )
+        kwargs = call.get_kwargs()
+        arguments = [*call.get_args(), *kwargs.values()]
+        may_nest = _may_nest(call)
+        operands = tuple(self._operand(argument, may_nest) for argument in arguments)
+        return Step(
+            id=self._step_ids[call],
+            seat=self._seat(ray_nodes.actor_of(call)),
+            method=call.get_method_name(),
+            operands=operands,
+            keywords=tuple(kwargs),
+            num_returns=max(call.num_returns, 1),
+        )
+
+    def output(self, argument: object) -> Value:
+        operand = self._operand(argument, may_nest=True)
+        if isinstance(operand, Nested):
+            raise ValueError(
+                f"An output is a {type(argument).__name__} with nodes inside it. "
+                "List each node directly in one MultiOutputNode."
+            )
+        return operand
+
+    def _seat(self, handle: Any) -> int:
+        seat = self._seats.setdefault(actors.actor_id(handle), len(self._seats) + 1)
+        self.bindings.actors.setdefault(seat, handle)
+        return seat
+
+    def _operand(self, argument: object, may_nest: bool) -> Operand:
+        if _is_single_node(argument):
+            return self._value(argument)
+        if may_nest:
+            template, nodes = nesting.split(argument)
+            if nodes:
+                return Nested(self._constant(template), tuple(map(self._value, nodes)))
+        return self._constant(argument)
+
+    def _constant(self, value: object) -> Constant:
+        if id(value) not in self._constants:
+            self._constants[id(value)] = Constant(len(self.bindings.constants))
+            self.bindings.constants.append(value)
+        return self._constants[id(value)]
+
+    def _value(self, node: Any) -> Value:
+        if isinstance(node, InputNode):
+            return Argument(0)
+        if isinstance(node, InputAttributeNode):
+            key = node.key
+            return Argument(key if isinstance(key, str) else key % self._signature.most_positional)
+        if node.is_class_method_output:
+            return Result(self._step_ids[node.class_method_call], node.output_idx)
+        return Result(self._step_ids[node])
+
+
+def _is_single_node(argument: object) -> bool:
+    return isinstance(argument, DAGNode) and not isinstance(argument, MultiOutputNode)
+
+
+def _may_nest(call: ClassMethodNode) -> bool:
+    """Saves searching constants, which may be large, when every node is positional."""
+    return len(ray_nodes.upstream(call)) != sum(map(_is_single_node, call.get_args()))

@@ -1,0 +1,47 @@
+"""Refuses a Plan that could deadlock or overrun a ring, whichever pass made it.
+
+Writers never wait, so a plan is free of deadlock if its steps have one order in which each comes
+after all that it reads. Rings are safe if every step is held back by the driver and reported to it.
+"""
+
+from ray_asyncdag.compiler.plan import DRIVER, Done, Plan, Result, Step, Value
+
+
+def verify(plan: Plan) -> None:
+    readers = {edge.value: set(edge.readers) for edge in plan.edges}
+    read_by_seat: dict[int, set[Value]] = {seat: set() for seat in plan.actor_seats}
+    for position, step in enumerate(plan.steps):
+        if step.id != position:
+            raise _refusal(plan, position, f"is numbered {step.id} but stands at {position}")
+        if not read_by_seat[step.seat] and not step.reads():
+            raise _refusal(plan, step.id, "waits for nothing, so it would run without end")
+        for value in step.reads():
+            _check_read(plan, step, value, readers.get(value, set()))
+            read_by_seat[step.seat].add(value)
+
+    for value in plan.outputs:
+        if DRIVER not in readers.get(value, ()):
+            raise ValueError(f"The graph would deadlock: no edge brings {value} to the driver.")
+    for value, seats in readers.items():
+        if any(seat != DRIVER and value not in read_by_seat[seat] for seat in seats):
+            raise ValueError(f"The graph would overrun a ring: a reader never takes {value}.")
+    for step in plan.steps:
+        if not any(
+            value in readers or value in read_by_seat[step.seat]
+            for value in (*step.results(), Done(step.id))
+        ):
+            raise _refusal(plan, step.id, "never reports to the driver")
+
+
+def _check_read(plan: Plan, step: Step, value: Value, readers: set[int]) -> None:
+    if isinstance(value, Result):
+        if value.step >= step.id:
+            raise _refusal(plan, step.id, f"waits for {value}, which cannot run before it")
+        if value.index >= plan.steps[value.step].num_returns:
+            raise _refusal(plan, step.id, f"waits for {value}, which is never returned")
+    if plan.writer_of(value) != step.seat and step.seat not in readers:
+        raise _refusal(plan, step.id, f"waits for {value}, which no edge brings to it")
+
+
+def _refusal(plan: Plan, step: int, problem: str) -> ValueError:
+    return ValueError(f"The graph would deadlock: {plan.name_of(step)} {problem}.")

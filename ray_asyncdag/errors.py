@@ -1,0 +1,48 @@
+"""The exceptions that ray_asyncdag adds to Ray's own."""
+
+from typing import TypeVar
+
+from ray.exceptions import ActorDiedError, RayChannelError, RayError
+
+_Error = TypeVar("_Error", bound=BaseException)
+
+
+class GraphClosedError(RayChannelError, RuntimeError):
+    """The graph has ended; compile a new one.
+
+    Ray raises RayChannelError from `execute` and RuntimeError from `execute_async`.
+    """
+
+
+class GraphDiedError(GraphClosedError, ActorDiedError):
+    """The graph has ended because one of its actors died."""
+
+    def __init__(self, message: str, cause: ActorDiedError) -> None:
+        vars(self).update(vars(cause))
+        GraphClosedError.__init__(self, message)
+        self.args = (message, cause)
+
+
+class GraphMemoryError(RayError, MemoryError):
+    """A value does not fit in the graph's `max_memory`. The graph stays usable."""
+
+
+class GraphDeadlockError(RayError, RuntimeError):
+    """A wait could never end, because the graph needs the very thread or lock that waits."""
+
+
+class MultipleInputsError(ValueError, AssertionError):
+    """A graph has more than one InputNode. Ray raises AssertionError for this."""
+
+
+def rebuild(kind: type[_Error], args: tuple[object, ...], state: dict[str, object]) -> _Error:
+    """Make an exception without calling its constructor, which may take other arguments."""
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def fresh_copy(error: _Error) -> _Error:
+    """Raising one object many times would chain its tracebacks and keep their frames alive."""
+    return rebuild(type(error), error.args, vars(error))

@@ -1,0 +1,70 @@
+"""The slow paths that a native program calls back into."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from ray_asyncdag import _native
+from ray_asyncdag._ray import this_actor
+from ray_asyncdag.errors import GraphMemoryError
+from ray_asyncdag.runtime import failures
+from ray_asyncdag.runtime.actor.share import Share
+from ray_asyncdag.runtime.link import Link, Signal
+
+# The execution and the edge of a message, and the ObjectRefs inside it.
+HeldRefs = tuple[int, int, list[Any]]
+
+
+class ProgramEvents:
+    def __init__(self, share: Share, memory: _native.Memory, link: Link) -> None:
+        self._actor_name = share.name
+        self._steps = {step.id: step for step in share.steps}
+        self._memory = memory
+        self._link = link
+        self._held_refs: list[HeldRefs] = []
+        self._refs_lock = threading.Lock()
+
+    def _name_of(self, step: int) -> str:
+        return f"{self._actor_name}.{self._steps[step].method}"
+
+    def split_returns(self, step: int, result: Any) -> tuple[Any, ...]:
+        expected = self._steps[step].num_returns
+        is_sequence = isinstance(result, Sequence) and not isinstance(result, str | bytes)
+        if not is_sequence and not getattr(result, "shape", None):
+            got = f"one value of type {type(result).__name__}"
+        elif len(values := tuple(result)) != expected:
+            got = f"{len(values)} values"
+        else:
+            return values
+        raise ValueError(
+            f"{self._name_of(step)} has num_returns={expected}, but returned {got}. "
+            f"Return a tuple of {expected} values."
+        )
+
+    def describe(self, step: int, error: BaseException) -> failures.Report | None:
+        if this_actor.is_exit_request(error):
+            # Leaving ends the program at once; the driver learns of the death from the link.
+            self._memory.leave()
+            this_actor.end()
+            return None
+        return failures.describe(self._name_of(step), error)
+
+    def stopped(self) -> None:
+        self._link.send(Signal.STOPPED)
+
+    def short_of_memory(self) -> None:
+        self._link.send(Signal.SHORT_OF_MEMORY)
+
+    def out_of_memory(self, step: int, needed: int) -> GraphMemoryError:
+        return failures.out_of_memory(f"The result of {self._name_of(step)}", needed, self._memory)
+
+    def hold_refs(self, execution: int, edge: int, refs: list[Any]) -> None:
+        with self._refs_lock:
+            self._held_refs.append((execution, edge, refs))
+            if len(self._held_refs) == 1:
+                self._link.send(Signal.HOLDS_REFS)
+
+    def surrender_refs(self) -> list[HeldRefs]:
+        with self._refs_lock:
+            held, self._held_refs = self._held_refs, []
+        return held

@@ -1,0 +1,110 @@
+"""Runs the graph calls of an async actor on that actor's own event loop."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import threading
+from collections.abc import Awaitable
+from typing import Any
+
+from ray_asyncdag import _native
+from ray_asyncdag._native import State
+from ray_asyncdag._ray import this_actor
+from ray_asyncdag._ray.this_actor import Method
+from ray_asyncdag.runtime.actor.thread_host import OnEnd
+
+_MEMORY_RETRY_SECONDS = 0.001
+
+
+class LoopHost:
+    can_suspend = True
+    lock = None
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._thread: int | None = None
+
+    def learn_from_plain_call(self) -> None:
+        """Nothing to learn: graph calls run on the thread that runs plain calls."""
+
+    def method(self, instance: object, name: str) -> Method:
+        method = this_actor.bound_method(instance, name)
+        loop = this_actor.event_loop(instance, name)
+        return method if loop is _default_loop(instance) else _on_other_loop(method, loop)
+
+    def blocks_graph_calls(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def run(self, instance: object, program: _native.Program, on_end: OnEnd) -> None:
+        def start() -> None:
+            self._thread = threading.get_ident()
+            task = asyncio.create_task(_serve(program, on_end))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+        _default_loop(instance).call_soon_threadsafe(start)
+
+
+def _default_loop(instance: object) -> asyncio.AbstractEventLoop:
+    return this_actor.event_loop(instance, "__ray_ready__")
+
+
+def _on_other_loop(method: Method, loop: asyncio.AbstractEventLoop) -> Method:
+    """Each concurrency group has a loop of its own."""
+
+    async def run(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        return await result if inspect.iscoroutine(result) else result
+
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        future = asyncio.run_coroutine_threadsafe(_outcome(run(*args, **kwargs)), loop)
+        value, error = await asyncio.wrap_future(future)
+        if error:
+            raise error
+        return value
+
+    return call
+
+
+async def _outcome(call: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    """A task that raised SystemExit would stop the whole loop."""
+    try:
+        return await call, None
+    except BaseException as error:
+        return None, error
+
+
+async def _serve(program: _native.Program, on_end: OnEnd) -> None:
+    loop = asyncio.get_running_loop()
+    rung = asyncio.Event()
+
+    def on_ring() -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(program.eventfd)
+        rung.set()
+
+    loop.add_reader(program.eventfd, on_ring)
+    crash = None
+    try:
+        while (state := program.serve_for_a_turn()) is not State.OVER:
+            if state is State.SUSPENDED:
+                await _finish_method(program)
+            elif state is State.STUCK:
+                rung.clear()
+                await rung.wait()
+            else:
+                await asyncio.sleep(_MEMORY_RETRY_SECONDS if state is State.SHORT_OF_MEMORY else 0)
+    except BaseException as error:
+        crash = error
+    loop.remove_reader(program.eventfd)
+    on_end(crash)
+
+
+async def _finish_method(program: _native.Program) -> None:
+    # A task of its own gives the call its own context, and lets it be cancelled, like a plain one.
+    value, error = await asyncio.create_task(_outcome(program.take_coroutine()))
+    if error is None:
+        program.resume(value)
+    else:
+        program.resume_with_error(error)

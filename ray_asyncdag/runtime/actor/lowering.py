@@ -1,0 +1,72 @@
+"""Lowers an actor's share of a Plan to the registers, inboxes and outboxes of a native program."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Value
+from ray_asyncdag.runtime.actor.share import Share
+from ray_asyncdag.runtime.specs import OutboxSpec, ProgramSpec, ReceiveSpec, ResultSpec, StepSpec
+
+Method = Callable[..., Any]
+
+
+def lower(share: Share, method_named: Callable[[str], Method], stops_on_error: bool) -> ProgramSpec:
+    inboxes = {edge.value: index for index, edge in enumerate(share.incoming)}
+    outboxes = {edge.value: index for index, edge in enumerate(share.outgoing)}
+    to_driver = {edge.value for edge in share.outgoing if DRIVER in edge.readers}
+    last_reader = {value: step.id for step in share.steps for value in step.reads()}
+    registers: dict[Value, int] = {
+        value: index for index, value in enumerate([*share.constants, *last_reader])
+    }
+
+    def lower_step(step: Step) -> StepSpec:
+        reads = step.reads()
+        function = method_named(step.method)
+        is_flat = not any(isinstance(operand, Nested) for operand in step.operands)
+        return StepSpec(
+            id=step.id,
+            function=function if is_flat else _filling_templates(function, step),
+            keyword_names=step.keywords if is_flat and step.keywords else None,
+            receives=[
+                ReceiveSpec(inboxes[value], registers[value], last_reader[value] == step.id)
+                for value in reads
+                if value in inboxes
+            ],
+            arguments=[registers[value] for value in step.passed_values()],
+            last_uses=[
+                registers[value]
+                for value in reads
+                if value in inboxes or last_reader[value] == step.id
+            ],
+            results=[ResultSpec(registers.get(v), outboxes.get(v)) for v in step.results()],
+            leaf_outbox=outboxes.get(Done(step.id)),
+            reaches_driver=not to_driver.isdisjoint([*step.results(), Done(step.id)]),
+        )
+
+    return ProgramSpec(
+        steps=[lower_step(step) for step in share.steps],
+        registers=[*share.constants.values(), *[None] * len(last_reader)],
+        inboxes=[edge.id for edge in share.incoming],
+        outboxes=[OutboxSpec.of(edge) for edge in share.outgoing],
+        alarm=share.alarm,
+        stops_on_error=stops_on_error,
+    )
+
+
+def _filling_templates(method: Method, step: Step) -> Method:
+    """Takes the step's values one after another, as `Step.passed_values` lists them."""
+    positional = len(step.operands) - len(step.keywords)
+
+    def call(*values: Any) -> Any:
+        remaining = iter(values)
+        arguments = [
+            next(remaining).fill(list(itertools.islice(remaining, len(operand.parts))))
+            if isinstance(operand, Nested)
+            else next(remaining)
+            for operand in step.operands
+        ]
+        keywords = dict(zip(step.keywords, arguments[positional:], strict=True))
+        return method(*arguments[:positional], **keywords)
+
+    return call

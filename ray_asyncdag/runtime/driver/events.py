@@ -1,0 +1,63 @@
+"""The slow paths that the native driver calls back into.
+
+The garbage collector cannot see through native objects, so nothing here may lead back to them
+once the graph has ended.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ray_asyncdag.compiler.plan import Signature
+from ray_asyncdag.errors import GraphDeadlockError
+from ray_asyncdag.runtime import failures
+from ray_asyncdag.runtime.actor import membership
+from ray_asyncdag.runtime.actor.events import HeldRefs
+from ray_asyncdag.runtime.background import logger
+
+
+class DriverEvents:
+    def __init__(self, graph_id: str, signature: Signature, runs_on_own_actor: bool) -> None:
+        self._graph_id = graph_id
+        self._signature = signature
+        self._runs_on_own_actor = runs_on_own_actor
+        self.on_refs: Callable[[HeldRefs], None] | None = None
+
+    def refuse_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        signature = self._signature
+        fewest, most = signature.fewest_positional, signature.most_positional
+        if not fewest <= len(args) <= most:
+            count = fewest if fewest == most else f"{fewest} to {most}"
+            problem = f"must be called with {count} positional args, got {len(args)}"
+        elif missing := [name for name in signature.keywords if name not in kwargs]:
+            problem = f"must be called with kwarg `{missing[0]}`"
+        else:
+            name = next(iter(kwargs))
+            problem = (
+                f"got kwarg `{name}`, but the graph binds `inp` whole; bind inp.{name} instead"
+            )
+        raise ValueError(f"dag.execute() or dag.execute_async() {problem}.")
+
+    def blocks_own_graph(self) -> bool:
+        return self._runs_on_own_actor and membership.host().blocks_graph_calls()
+
+    def before_blocking(self) -> None:
+        if self.blocks_own_graph():
+            raise GraphDeadlockError(
+                "This wait would deadlock: the graph calls a method of this very actor, which "
+                "cannot start until the method that is waiting returns. Keep the ref and get it "
+                "in a later call, or await it in an async actor."
+            )
+
+    def hold_refs(self, execution: int, edge: int, refs: list[Any]) -> None:
+        if on_refs := self.on_refs:
+            on_refs((execution, edge, refs))
+
+    def log_unretrieved(self, execution: int, report: failures.Report) -> None:
+        method, text, *_ = report
+        logger.error(
+            "%s raised in execution %d of graph %s, and the exception was never retrieved:\n%s",
+            method,
+            execution,
+            self._graph_id,
+            text,
+        )

@@ -1,0 +1,182 @@
+"""The compiled graph that users hold."""
+
+import asyncio
+import concurrent.futures
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from typing import Any
+
+import ray
+from ray.dag import DAGNode
+
+from ray_asyncdag import _native
+from ray_asyncdag._ray import actors
+from ray_asyncdag.channels import codec
+from ray_asyncdag.compiler import make_plan
+from ray_asyncdag.compiler.plan import Plan
+from ray_asyncdag.runtime import forking, options
+from ray_asyncdag.runtime.actor import membership
+from ray_asyncdag.runtime.driver import mapping, registry, submitting
+from ray_asyncdag.runtime.driver.background_watch import BackgroundWatch
+from ray_asyncdag.runtime.driver.future import CompiledDAGFuture
+from ray_asyncdag.runtime.driver.live_graph import LiveGraph
+from ray_asyncdag.runtime.driver.quota import Quota
+from ray_asyncdag.runtime.driver.ref import CompiledDAGRef
+from ray_asyncdag.runtime.driver.supervision import Supervision
+from ray_asyncdag.runtime.driver.whole_result import SubmittedFuture
+
+
+def compile(dag: DAGNode, /, *args: Any, **kwargs: Any) -> "CompiledDAG":
+    """Compile a graph of bound actor methods. docs/reference.md lists the options."""
+    parsed = options.parse(args, kwargs)
+    plan, bindings = make_plan(dag)
+    if not ray.is_initialized():
+        raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")
+    codec.set_up()
+    forking.guard()
+    _native.refresh_classes()
+    live = LiveGraph(plan, bindings, parsed)
+    if live.own_seat is not None:
+        _prepare_own_actor(live.handles[live.own_seat])
+    Supervision(live, bindings).start()
+    return CompiledDAG(live)
+
+
+def _prepare_own_actor(handle: actors.Handle) -> None:
+    host = membership.host()
+    had_lock = host.lock is not None
+    host.learn_from_plain_call()
+    if host.lock is not None and not had_lock:
+        # The call that is compiling began before there was a lock to take.
+        host.lock.acquire()
+        actors.call_in_turn(handle, membership.release_lock)
+
+
+class CompiledDAG:
+    """A running graph. Any number of threads, coroutines and event loops may use it at once."""
+
+    def __init__(self, live: LiveGraph) -> None:
+        self._live = live
+        self._submit = live.driver.submit
+        self._submit_within_turn = live.driver.submit_within_turn
+        self._listeners = live.listeners
+        self._returns_list = live.plan.returns_list
+        self._positions = range(len(live.plan.outputs))
+        self._get_timeout = live.options.get_timeout
+        self._quota = Quota.of(live.options)
+        self._background_watch = BackgroundWatch(live)
+        weakref.finalize(self, live.end_when_drained).atexit = False
+
+    def execute(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Start an execution, and return a CompiledDAGRef, or a list for a MultiOutputNode.
+
+        The arguments are captured by the time this returns. If the graph is full, it waits.
+        """
+        quota = self._quota
+        if quota is not None:
+            self._check_quota(quota)
+        execution = self._submit(args, kwargs, True)
+        if isinstance(execution, int):
+            execution = submitting.wait_and_submit(self._live, args, kwargs, True)
+        if quota is not None:
+            quota.open(execution.index, len(self._positions))
+        if self._returns_list:
+            return [CompiledDAGRef(self, execution, position) for position in self._positions]
+        return CompiledDAGRef(self, execution, 0)
+
+    async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `execute`, but gives CompiledDAGFutures, and waits without blocking the loop."""
+        quota = self._quota
+        if quota is not None:
+            self._check_quota(quota)
+        loop = asyncio.get_running_loop()
+        execution = (
+            0 if self._listeners.on(loop).submitters else self._submit_within_turn(args, kwargs)
+        )
+        if isinstance(execution, int):
+            execution = await submitting.submit_async(self._live, args, kwargs)
+        if quota is not None:
+            quota.open(execution.index, len(self._positions))
+        if self._returns_list:
+            return [
+                CompiledDAGFuture(self, execution, position, loop) for position in self._positions
+            ]
+        return CompiledDAGFuture(self, execution, 0, loop)
+
+    def _check_quota(self, quota: Quota) -> None:
+        self._live.raise_if_closed()
+        quota.check_room()
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
+        """Start an execution, and return one future for its value, or its list of values."""
+        return SubmittedFuture(self, submitting.submit(self._live, args, kwargs))
+
+    def map(self, items: Iterable[Any], *, progress: bool = False) -> Iterator[Any]:
+        """Run each item, with the pipeline kept full, and yield the results in order.
+
+        For a graph with several inputs, an item is a tuple of them or a dict of keywords.
+        """
+        return mapping.map_items(self, items, progress)
+
+    def amap(
+        self, items: Iterable[Any] | AsyncIterable[Any], *, progress: bool = False
+    ) -> AsyncIterator[Any]:
+        """Like `map`, for `async for`."""
+        return mapping.map_items_async(self, items, progress)
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Wait until every execution submitted so far has run all its methods."""
+        count = self._live.driver.submitted
+        self._live.wait_until_retired(count, options.seconds("timeout", timeout))
+        self._live.driver.mark_fetched(count)
+
+    async def drain_async(self) -> None:
+        """Like `drain`, without blocking the loop."""
+        driver = self._live.driver
+        count = driver.submitted
+        await self._listeners.here().until(lambda: driver.retired >= count)
+        driver.mark_fetched(count)
+
+    def teardown(self, kill_actors: bool = False) -> None:
+        """End the graph: abandon queued executions and wait for running methods.
+
+        The actors stay usable, unless `kill_actors` is set.
+        """
+        self._live.begin_teardown(options.teardown_timeout())
+        registry.wait_until_ended([self._live])
+        if kill_actors and ray.is_initialized():
+            for handle in self._live.handles.values():
+                ray.kill(handle)
+
+    def __enter__(self) -> "CompiledDAG":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.teardown()
+
+    async def __aenter__(self) -> "CompiledDAG":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.teardown)
+
+    @property
+    def plan(self) -> Plan:
+        """Each actor's steps and the edges between them. Print it to read it."""
+        return self._live.plan
+
+    @property
+    def is_teardown(self) -> bool:
+        return self._live.closed_with is not None
+
+    def get_id(self) -> str:
+        return self._live.id
+
+    def __repr__(self) -> str:
+        return f"CompiledDAG({self._live.id})"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A CompiledDAG cannot be pickled: only the process that compiled it can run it. "
+            "Send the actor handles, and compile there."
+        )

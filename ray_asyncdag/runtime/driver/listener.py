@@ -1,0 +1,172 @@
+"""Wakes whatever waits for a graph on an event loop. It needs no task, so nothing can cancel it."""
+
+import asyncio
+import contextvars
+import select
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ray_asyncdag import _native
+from ray_asyncdag.runtime.background import call_on
+
+# The doorbell's eventfd is never read. Each listener hears each write through an epoll of its own.
+EACH_WRITE = select.EPOLLIN | select.EPOLLET
+
+
+class Watched(Protocol):
+    def done(self) -> bool:
+        """May turn true only with the driver's progress, or before `Listeners.look_again`."""
+
+
+Callback = Callable[[Any], object]
+
+
+class _Condition:
+    def __init__(self, holds: Callable[[], bool]) -> None:
+        self.done = holds
+
+
+class Listener:
+    """Serves one graph on one loop, and is used only on that loop's thread."""
+
+    def __init__(
+        self, driver: _native.Driver, eventfd: int | None, loop: asyncio.AbstractEventLoop
+    ):
+        self.loop = loop
+        # Coroutines that wait to submit, in order of arrival.
+        self.submitters: deque[asyncio.Event] = deque()
+        self._driver = driver
+        self._watched: dict[Any, list[tuple[Callback, contextvars.Context]]] = {}
+        self._is_scheduled = False
+        self._is_reading = False
+        # Not a caller's, which a callback may need to enter.
+        self._context = contextvars.Context()
+        self._epoll = None
+        if eventfd is not None:
+            self._epoll = select.epoll()
+            self._epoll.register(eventfd, EACH_WRITE)
+
+    def watch(self, watched: Watched, callback: Callback, context: contextvars.Context) -> None:
+        self._watched.setdefault(watched, []).append((callback, context))
+        if not self._is_scheduled:
+            self.schedule()
+
+    def unwatch(self, watched: Watched, callback: Callback) -> int:
+        callbacks = self._watched.get(watched, [])
+        before = len(callbacks)
+        callbacks[:] = [entry for entry in callbacks if entry[0] != callback]
+        if not callbacks:
+            self._watched.pop(watched, None)
+        return before - len(callbacks)
+
+    async def until(self, holds: Callable[[], bool]) -> None:
+        """Always suspends. `holds` may change only with the driver's progress."""
+        condition: Any = _Condition(holds)
+        future = self.loop.create_future()
+
+        def wake(_: object) -> None:
+            if not future.done():
+                future.set_result(None)
+
+        self.watch(condition, wake, contextvars.Context())
+        try:
+            await future
+        finally:
+            self._watched.pop(condition, None)
+
+    def schedule(self) -> None:
+        if not self._is_scheduled:
+            self.loop.call_soon(self._poll, context=self._context)
+            self._is_scheduled = True
+
+    def _poll(self) -> None:
+        self._is_scheduled = False
+        _native.start_turn()
+        is_parked = False
+        try:
+            seen = self._driver.progress
+            if self._watched and not self._notify_done():
+                if self._driver.linger_or_arm(seen):
+                    self._notify_done()
+                else:
+                    self._park()
+                    is_parked = True
+        finally:
+            if self._watched and not is_parked:
+                self.schedule()
+
+    def _notify_done(self) -> bool:
+        self._driver.drain()
+        done = [watched for watched in self._watched if watched.done()]
+        for watched in done:
+            # One at a time, so that Ctrl-C in one callback loses no other.
+            for _ in range(len(callbacks := self._watched.get(watched, []))):
+                if callbacks:
+                    callback, context = callbacks.pop(0)
+                    try:
+                        context.run(callback, watched)
+                    except (Exception, asyncio.CancelledError) as error:
+                        message = f"Exception in callback {callback!r}"
+                        self.loop.call_exception_handler({"message": message, "exception": error})
+            if not self._watched.get(watched):
+                self._watched.pop(watched, None)
+        return bool(done)
+
+    def _park(self) -> None:
+        if self._epoll is not None and not self._is_reading:
+            self.loop.add_reader(self._epoll.fileno(), self._on_ring, self._epoll)
+            self._is_reading = True
+
+    def _on_ring(self, epoll: select.epoll) -> None:
+        epoll.poll(0)
+        _native.note_wake()
+        self._poll()
+
+    def close(self) -> None:
+        """Call once everything has settled, or once the loop is closed."""
+        epoll, self._epoll = self._epoll, None
+        if epoll is not None:
+            if self._is_reading and not self.loop.is_closed():
+                self.loop.remove_reader(epoll.fileno())
+            epoll.close()
+        if self._watched and not self.loop.is_closed():
+            self.schedule()
+
+
+class Listeners:
+    """A graph's listeners, one for each loop that has waited for it."""
+
+    def __init__(self, driver: _native.Driver, eventfd: int) -> None:
+        self._driver = driver
+        self.eventfd: int | None = eventfd
+        self._by_loop: dict[asyncio.AbstractEventLoop, Listener] = {}
+
+    def on(self, loop: asyncio.AbstractEventLoop) -> Listener:
+        listener = self._by_loop.get(loop)
+        if listener is None:
+            self.forget_closed_loops()
+            listener = self._by_loop[loop] = Listener(self._driver, self.eventfd, loop)
+        return listener
+
+    def here(self) -> Listener:
+        return self.on(asyncio.get_running_loop())
+
+    def look_again(self) -> None:
+        """Any thread may call this."""
+        for listener in list(self._by_loop.values()):
+            if listener.loop is asyncio._get_running_loop():
+                listener.schedule()
+            else:
+                call_on(listener.loop, listener.schedule)
+
+    def forget_closed_loops(self) -> None:
+        for loop in list(self._by_loop):
+            if loop.is_closed() and (listener := self._by_loop.pop(loop, None)):
+                listener.close()
+
+    def close(self) -> None:
+        self.eventfd = None
+        self.forget_closed_loops()
+        for listener in list(self._by_loop.values()):
+            call_on(listener.loop, listener.close)

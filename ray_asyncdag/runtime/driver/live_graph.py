@@ -1,0 +1,113 @@
+"""A compiled graph as the driver's threads share it, and the ways in which they can end it.
+
+The supervisor keeps this object alive until the graph has ended. It must not refer to the user's
+CompiledDAG, whose collection is one of those ways.
+"""
+
+import concurrent.futures
+import contextlib
+import math
+import time
+import uuid
+from collections.abc import Callable
+
+from ray.exceptions import RayChannelTimeoutError
+
+from ray_asyncdag import _native
+from ray_asyncdag._ray import actors
+from ray_asyncdag.channels import shared_memory
+from ray_asyncdag.compiler.plan import Bindings, Plan
+from ray_asyncdag.errors import GraphClosedError, GraphDeadlockError, fresh_copy
+from ray_asyncdag.runtime.driver.events import DriverEvents
+from ray_asyncdag.runtime.driver.listener import Listeners
+from ray_asyncdag.runtime.driver.lowering import lower
+from ray_asyncdag.runtime.options import Options
+
+
+class LiveGraph:
+    def __init__(self, plan: Plan, bindings: Bindings, options: Options) -> None:
+        self.id = uuid.uuid4().hex
+        self.plan = plan
+        self.options = options
+        self.handles = bindings.actors
+        self.seats = {actors.actor_id(handle): seat for seat, handle in self.handles.items()}
+        self.own_seat = self.seats.get(actors.own_actor_id() or "")
+
+        spec = lower(plan, bindings, options)
+        self.window = spec.window
+        self.events = DriverEvents(self.id, plan.signature, self.own_seat is not None)
+        self.driver = _native.Driver(spec, self.events)
+        self.eventfd = shared_memory.new_eventfd()
+        self.listeners = Listeners(self.driver, self.eventfd.fileno())
+        self.memory: _native.Memory | None = None
+
+        self.closed_with: GraphClosedError | None = None
+        self.is_collected = False
+        # How long the supervisor waits for running methods once the graph is closed.
+        self.deadline = math.inf
+        self.wake_supervisor: Callable[[], None] = lambda: None
+        self.has_ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.has_ended.set_running_or_notify_cancel()
+
+    def raise_if_closed(self) -> None:
+        if self.closed_with is not None:
+            raise fresh_copy(self.closed_with)
+
+    def close(self, error: GraphClosedError, deadline: float) -> None:
+        """Fails what is unfinished and leaves the rest to the supervisor. Never blocks."""
+        self.deadline = min(self.deadline, deadline)
+        self.closed_with = self.closed_with or error
+        self.wake_supervisor()
+        self.driver.halt()
+        self.driver.abandon(0, error)
+
+    def begin_teardown(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        error = GraphClosedError(
+            f"Channel closed: graph {self.id} was torn down. Get results before teardown, "
+            "and compile the graph again to run it."
+        )
+        try:
+            with contextlib.suppress(RayChannelTimeoutError, GraphDeadlockError):
+                self.wait_for_barrier(timeout)
+        finally:
+            if self.closed_with is None:
+                self.driver.seal()
+            self.close(error, deadline)
+
+    def end_when_drained(self) -> None:
+        """For a graph that was collected. It may run in a finalizer, so it only leaves a note."""
+        self.is_collected = True
+        self.wake_supervisor()
+
+    def wait_for_barrier(self, timeout: float | None) -> None:
+        """Ray's `execute(x)` blocks if its ref is dropped, and programs rely on that unawares."""
+        if self.driver.barrier > self.driver.retired:
+            self.wait_until_retired(self.driver.barrier, timeout)
+
+    def wait_until_retired(self, count: int, timeout: float | None) -> None:
+        """Waits until the first `count` executions have run all their methods."""
+        deadline = Deadline(timeout)
+        while True:
+            seen = self.driver.progress
+            if self.driver.retired >= count:
+                return
+            if not self.driver.wait_for_progress(seen, deadline.left()):
+                raise RayChannelTimeoutError(
+                    f"Execution {self.driver.retired} of graph {self.id} was still running "
+                    f"after {timeout} s."
+                )
+
+    def trim(self) -> None:
+        """Gives memory that is free, but kept for speed, back to the kernel."""
+        self.driver.drain()
+        if (memory := self.memory) is not None:
+            memory.trim()
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self._end = None if timeout is None else time.monotonic() + timeout
+
+    def left(self) -> float | None:
+        return None if self._end is None else max(0.0, self._end - time.monotonic())

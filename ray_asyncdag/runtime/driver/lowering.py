@@ -1,0 +1,43 @@
+"""Lowers the driver's part of a Plan to what the native driver is built from."""
+
+from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Plan
+from ray_asyncdag.runtime.options import Options
+from ray_asyncdag.runtime.specs import DriverSpec, InputSpec, OutboxSpec
+
+_DEFAULT_WINDOW = 64
+_LARGEST_WINDOW = 4096
+# Every edge has a slot for each execution in the window, so huge graphs get a smaller one.
+_MOST_SLOTS = 1 << 17
+_SMALLEST_DEFAULT_WINDOW = 16
+
+
+def lower(plan: Plan, bindings: Bindings, options: Options) -> DriverSpec:
+    sinks = [edge for edge in plan.edges if DRIVER in edge.readers]
+    sink_of = {edge.value: position for position, edge in enumerate(sinks)}
+    return DriverSpec(
+        inputs=[
+            InputSpec(
+                edge.value.key if isinstance(edge.value, Argument) else None,
+                bindings.constants[edge.value.index] if isinstance(edge.value, Constant) else None,
+                OutboxSpec.of(edge),
+            )
+            for edge in plan.edges
+            if edge.writer == DRIVER
+        ],
+        fewest_positional=plan.signature.fewest_positional,
+        most_positional=plan.signature.most_positional,
+        takes_other_keywords=plan.signature.takes_other_keywords,
+        sinks=[edge.id for edge in sinks],
+        outputs=[sink_of[value] for value in plan.outputs],
+        alarms=[OutboxSpec.alarm(plan, seat).ring for seat in plan.actor_seats],
+        window=_window(plan, options),
+        has_independent_outputs=options.independent_outputs,
+        stops_on_error=options.on_error == "stop",
+    )
+
+
+def _window(plan: Plan, options: Options) -> int:
+    """How many executions may be unfinished at once."""
+    if options.max_inflight_executions is not None:
+        return min(options.max_inflight_executions, _LARGEST_WINDOW)
+    return max(_SMALLEST_DEFAULT_WINDOW, min(_DEFAULT_WINDOW, _MOST_SLOTS // len(plan.edges)))

@@ -1,0 +1,79 @@
+"""Keeps the ObjectRefs and ActorHandles inside messages alive until their readers hold them.
+
+Ray learns of a borrower only through the arguments and results of its own calls. So the driver
+collects each message's refs from the writer, and once the execution has run it passes them to
+each reader in an empty call. All of this happens on the supervisor, off the hot path.
+"""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Coroutine
+from typing import Any
+
+from ray.exceptions import RayError
+
+from ray_asyncdag import _native
+from ray_asyncdag._ray import actors
+from ray_asyncdag.compiler.plan import DRIVER, Plan
+from ray_asyncdag.runtime.actor import membership
+from ray_asyncdag.runtime.actor.events import HeldRefs
+from ray_asyncdag.runtime.background import call_on, cancel_all
+from ray_asyncdag.runtime.driver.listener import Listener
+
+_CLOSING_SECONDS = 2
+
+
+class RefKeeper:
+    def __init__(
+        self,
+        plan: Plan,
+        handles: dict[int, actors.Handle],
+        driver: _native.Driver,
+        listener: Listener,
+    ) -> None:
+        self._plan = plan
+        self._handles = handles
+        self._driver = driver
+        self._listener = listener
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def hold(self, held: HeldRefs) -> None:
+        """For the driver's own messages. Any thread may call this."""
+        call_on(self._listener.loop, lambda: self._start(self._pass_on([held])))
+
+    def collect_from(self, seat: int, session_id: str) -> None:
+        self._start(self._collect(seat, session_id))
+
+    async def close(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+        await cancel_all(self._tasks)
+
+    def _start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _collect(self, seat: int, session_id: str) -> None:
+        # An actor's death is noticed and reported elsewhere.
+        with contextlib.suppress(RayError):
+            handle = self._handles[seat]
+            if held := await actors.call_at_once(handle, membership.surrender_refs, session_id):
+                await self._pass_on(held)
+
+    async def _pass_on(self, held: list[HeldRefs]) -> None:
+        last = max(execution for execution, _, _ in held)
+        await self._listener.until(lambda: self._driver.retired > last)
+        for_actors: dict[int, list[Any]] = defaultdict(list)
+        for execution, edge, refs in held:
+            for seat in self._plan.edges[edge].readers:
+                if seat == DRIVER:
+                    self._driver.keep_with(execution, refs)
+                else:
+                    for_actors[seat] += refs
+        calls = [
+            actors.call_at_once(self._handles[seat], membership.borrow_refs, refs)
+            for seat, refs in for_actors.items()
+        ]
+        await asyncio.gather(*calls, return_exceptions=True)

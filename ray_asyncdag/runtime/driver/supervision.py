@@ -1,0 +1,262 @@
+"""Watches one graph from the supervisor: opens it, handles deaths and stalls, and cleans up."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import math
+import time
+from typing import Any
+
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
+
+from ray_asyncdag._ray import actors
+from ray_asyncdag.compiler.plan import Bindings
+from ray_asyncdag.errors import GraphClosedError, GraphDiedError
+from ray_asyncdag.runtime import options
+from ray_asyncdag.runtime.actor import membership
+from ray_asyncdag.runtime.actor.share import shares_of
+from ray_asyncdag.runtime.background import call_on, cancel_all, supervisor
+from ray_asyncdag.runtime.driver import registry
+from ray_asyncdag.runtime.driver.live_graph import LiveGraph
+from ray_asyncdag.runtime.driver.ref_keeper import RefKeeper
+from ray_asyncdag.runtime.driver.session import Blueprint, Session
+from ray_asyncdag.runtime.driver.stalls import StallLog
+from ray_asyncdag.runtime.link import Signal
+from ray_asyncdag.runtime.specs import Shape
+
+_TICK_SECONDS = 1.0
+_IDLE_TICKS_BEFORE_TRIM = 10
+# Pending results must fail within a second of a death, with Ray's cause if it comes in time.
+_CAUSE_SECONDS = 0.6
+_RETRY_SECONDS = 0.1
+
+
+class Supervision:
+    def __init__(self, graph: LiveGraph, bindings: Bindings) -> None:
+        self._graph = graph
+        self._driver = graph.driver
+        self._blueprint = Blueprint(
+            plan=graph.plan,
+            shares=shares_of(graph.plan, bindings),
+            handles=graph.handles,
+            own_seat=graph.own_seat,
+            shape=Shape.of(graph.plan, graph.window),
+            stops_on_error=graph.options.on_error == "stop",
+        )
+        self._budget = registry.budget_for(graph.options.max_memory)
+        self._stall_log = StallLog(graph.id, graph.plan)
+        self._opened: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._wake = asyncio.Event()
+        self._helpers: set[asyncio.Task[Any]] = set()
+        self._dead_seats: list[int] = []
+        self._has_stopped = False
+        self._drain_until = 0
+
+    def start(self) -> None:
+        """Returns once every actor has joined."""
+        graph = self._graph
+        registry.add(graph)
+        loop = supervisor.spawn(self._run())
+        graph.wake_supervisor = functools.partial(call_on, loop, self._wake.set)
+        try:
+            self._opened.result()
+        except BaseException:
+            graph.close(GraphClosedError("The graph was not compiled."), time.monotonic())
+            raise
+
+    async def _run(self) -> None:
+        graph = self._graph
+        self._keeper = RefKeeper(graph.plan, graph.handles, self._driver, graph.listeners.here())
+        graph.events.on_refs = self._keeper.hold
+        try:
+            while graph.closed_with is None:
+                await self._run_session()
+        except BaseException as error:
+            if not self._opened.done():
+                self._opened.set_exception(error)
+            elif isinstance(error, ActorDiedError):
+                self._close(_died("An actor", error))
+            else:
+                self._close(GraphClosedError(f"Channel closed: graph {graph.id} failed: {error}"))
+        finally:
+            if not self._opened.done():
+                self._opened.set_exception(GraphClosedError("Ray shut down during compile."))
+            self._close(GraphClosedError("The graph was not compiled."))
+            self._clean_up()
+
+    def _clean_up(self) -> None:
+        graph = self._graph
+        graph.events.on_refs = None
+        graph.wake_supervisor = lambda: None
+        self._driver.disconnect()
+        self._driver.report_unclaimed_failures()
+        graph.listeners.close()
+        graph.eventfd.close()
+        del self._budget, self._keeper
+        registry.remove(graph)
+        graph.has_ended.set_result(None)
+
+    def _close(self, error: GraphClosedError) -> None:
+        self._graph.close(error, time.monotonic() + options.teardown_timeout())
+
+    async def _run_session(self) -> None:
+        graph = self._graph
+        session = Session(self._blueprint, self._on_signal)
+        self._dead_seats.clear()
+        try:
+            if await self._open(session):
+                await self._watch(session)
+        finally:
+            self._driver.halt()
+            await cancel_all(self._helpers)
+            limit = time.monotonic() + options.teardown_timeout()
+            await session.stop_actors(
+                lambda: limit if graph.deadline == math.inf else graph.deadline
+            )
+            await self._keeper.close()
+            graph.memory = None
+            await session.close()
+
+    async def _open(self, session: Session) -> bool:
+        graph = self._graph
+        opening = asyncio.create_task(
+            session.open(self._driver, graph.eventfd.fileno(), self._budget.file.fileno())
+        )
+        opening.add_done_callback(lambda _: self._wake.set())
+        while not opening.done() and graph.closed_with is None:
+            await self._next_wake()
+        await cancel_all([opening])
+        if graph.closed_with is not None:
+            return False
+        if isinstance(opening.exception(), ActorUnavailableError):
+            # Ray is restarting it. If that fails, the next attempt raises ActorDiedError.
+            await asyncio.sleep(_RETRY_SECONDS)
+            return False
+        opening.result()
+        graph.memory = session.memory
+        if not self._opened.done():
+            self._opened.set_result(None)
+        return True
+
+    async def _next_wake(self) -> None:
+        await self._wake.wait()
+        self._wake.clear()
+
+    async def _watch(self, session: Session) -> None:
+        self._help(self._tick(session))
+        while self._graph.closed_with is None or self._has_stopped:
+            if self._dead_seats:
+                await self._handle_death(self._dead_seats[0])
+                return
+            if self._has_stopped or self._graph.is_collected:
+                if self._driver.retired == self._driver.submitted:
+                    self._close(GraphClosedError("The graph was garbage collected."))
+                    return
+                self._keep_draining()
+            await self._next_wake()
+
+    def _help(self, coroutine: Any) -> None:
+        task = asyncio.create_task(coroutine)
+        self._helpers.add(task)
+        task.add_done_callback(self._helpers.discard)
+        task.add_done_callback(lambda _: self._wake.set())
+
+    def _on_signal(self, session: Session, seat: int, signal: Signal | None) -> None:
+        graph = self._graph
+        if signal is Signal.HOLDS_REFS:
+            self._keeper.collect_from(seat, session.id)
+        elif signal is None:
+            self._dead_seats.append(seat)
+            self._wake.set()
+        elif signal is Signal.CRASHED:
+            name = graph.plan.seat_names[seat]
+            self._close(
+                GraphClosedError(f"Channel closed: the engine failed in {name}; see its log.")
+            )
+        elif session.memory is None or graph.memory is None:
+            return
+        elif signal is Signal.STOPPED:
+            self._stop_at(session.memory.run_limit, seat)
+        elif signal is Signal.SHORT_OF_MEMORY:
+            registry.trim_others(graph)
+            self._keep_draining()
+
+    def _keep_draining(self) -> None:
+        """Until all that is in flight has retired, since no caller may be doing it."""
+        if self._drain_until < (count := self._driver.submitted):
+            self._drain_until = count
+            self._help(self._graph.listeners.here().until(lambda: self._driver.retired >= count))
+
+    def _stop_at(self, execution: int, seat: int) -> None:
+        """Earlier executions no longer need the actor that failed, so they may finish."""
+        graph = self._graph
+        if graph.closed_with is not None and not self._has_stopped:
+            return
+        error = GraphClosedError(
+            f"Channel closed: {graph.plan.seat_names[seat]} raised an exception, and graph "
+            f'{graph.id} has on_error="stop". Compile the graph again to go on.'
+        )
+        graph.closed_with = graph.closed_with or error
+        self._has_stopped = True
+        self._driver.abandon(execution, error)
+        self._wake.set()
+
+    async def _handle_death(self, seat: int) -> None:
+        graph = self._graph
+        self._driver.halt()
+        name = graph.plan.seat_names[seat]
+        cause = await _cause_of_death(graph.handles[seat], name)
+        if not graph.options.restart:
+            graph.closed_with = graph.closed_with or _died(name, cause)
+        self._driver.abandon(0, cause)
+
+    async def _tick(self, session: Session) -> None:
+        graph, driver = self._graph, self._driver
+        idle_ticks, last_progress = 0, -1
+        while (memory := session.memory) is not None:
+            await asyncio.sleep(_TICK_SECONDS)
+            driver.drain()
+            driver.report_unclaimed_failures()
+            graph.listeners.forget_closed_loops()
+            self._stall_log.check(driver, memory)
+            idle_ticks = idle_ticks + 1 if driver.progress == last_progress else 0
+            last_progress = driver.progress
+            if idle_ticks == _IDLE_TICKS_BEFORE_TRIM:
+                memory.trim()
+            if idle_ticks and driver.retired < driver.submitted:
+                self._look_for_silent_deaths(session)
+
+    def _look_for_silent_deaths(self, session: Session) -> None:
+        """A child that an actor forked from native code keeps the actor's link open."""
+        for seat, handle in self._graph.handles.items():
+            if actors.has_lost_its_process(handle):
+                session.give_up_on(seat)
+                self._on_signal(session, seat, None)
+
+
+def _died(name: str, cause: ActorDiedError) -> GraphDiedError:
+    return GraphDiedError(
+        f"Channel closed: {name} died, which ended the graph. Compile it again on live actors, "
+        f"or use restart=True with actors that Ray restarts.\n{cause}",
+        cause,
+    )
+
+
+async def _cause_of_death(handle: actors.Handle, name: str) -> ActorDiedError:
+    async def ask_ray() -> ActorDiedError:
+        while True:
+            try:
+                await actors.call_at_once(handle, membership.ping)
+            except ActorDiedError as error:
+                return error.with_traceback(None)
+            except RayError:
+                pass
+            await asyncio.sleep(_RETRY_SECONDS / 2)
+
+    with contextlib.suppress(asyncio.TimeoutError):
+        return await asyncio.wait_for(ask_ray(), _CAUSE_SECONDS)
+    error = ActorDiedError()
+    error.actor_id = actors.actor_id(handle)
+    error.error_msg = f"The process of actor {name} ({error.actor_id}) died while in a graph."
+    return error

@@ -1,0 +1,109 @@
+"""An execution's outputs taken together, as `submit` and `map` give them."""
+
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ray_asyncdag._native import NO_VALUE, Execution
+from ray_asyncdag.compiler.plan import Plan
+from ray_asyncdag.runtime import failures
+from ray_asyncdag.runtime.driver.live_graph import Deadline
+
+if TYPE_CHECKING:
+    from ray_asyncdag.runtime.driver.graph import CompiledDAG
+
+
+def is_done(execution: Execution, plan: Plan) -> bool:
+    return all(map(execution.is_done, range(len(plan.outputs))))
+
+
+def value_of(execution: Execution, plan: Plan) -> Any:
+    """For an execution that is done. Raises the first output's error, if any has one."""
+    values = []
+    for position in range(len(plan.outputs)):
+        value = execution.value(position)
+        if value is NO_VALUE:
+            raise failures.as_error(execution.failure(position))
+        values.append(value)
+    return values if plan.returns_list else values[0]
+
+
+def wait(execution: Execution, plan: Plan, timeout: float | None = None) -> bool:
+    deadline = Deadline(timeout)
+    return all(execution.wait(position, deadline.left()) for position in range(len(plan.outputs)))
+
+
+class SubmittedFuture(concurrent.futures.Future[Any]):
+    """Settled by whoever asks, so that no second thread is on the path of `result()`.
+
+    Only a callback or `concurrent.futures.wait` makes a background thread watch it. Every use of
+    a Future starts by taking `_condition`, and every such wait by reading `_waiters`.
+    """
+
+    def __init__(self, graph: "CompiledDAG", execution: Execution) -> None:
+        self._pending: tuple[CompiledDAG, Execution] | None = None
+        self._is_watched = False
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._pending = graph, execution
+
+    @property
+    def _condition(self) -> threading.Condition:
+        if self._pending is not None and not self._is_watched:
+            self._settle_if_done()
+        return self.__condition
+
+    @_condition.setter
+    def _condition(self, condition: threading.Condition) -> None:
+        self.__condition = condition
+
+    @property
+    def _waiters(self) -> list[Any]:
+        self._watch()
+        return self.__waiters
+
+    @_waiters.setter
+    def _waiters(self, waiters: list[Any]) -> None:
+        self.__waiters = waiters
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._wait(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception()
+
+    def add_done_callback(self, fn: Callable[["concurrent.futures.Future[Any]"], object]) -> None:
+        super().add_done_callback(fn)
+        self._watch()
+
+    def _wait(self, timeout: float | None) -> None:
+        if (pending := self._pending) is not None:
+            graph, execution = pending
+            if not wait(execution, graph._live.plan, timeout and max(timeout, 0)):
+                raise concurrent.futures.TimeoutError
+            self._settle_if_done()
+
+    def _settle_if_done(self) -> None:
+        if (pending := self._pending) is None or not is_done(pending[1], pending[0]._live.plan):
+            return
+        graph, execution = pending
+        settle: Callable[[Any], None]
+        try:
+            settle, outcome = self.set_result, value_of(execution, graph._live.plan)
+        except Exception as error:
+            settle, outcome = self.set_exception, error
+        self._pending = None
+        # Another thread may have got here too.
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            settle(outcome)
+
+    def _watch(self) -> None:
+        if (pending := self._pending) is not None and not self._is_watched:
+            self._is_watched = True
+            graph, execution = pending
+            plan = graph._live.plan
+            graph._background_watch.when(lambda: is_done(execution, plan), self._settle_if_done)

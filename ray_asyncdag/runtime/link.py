@@ -1,0 +1,57 @@
+"""The control connection between a graph's driver and one actor. It carries no user data.
+
+Its end of file is how each side learns that the other has died.
+"""
+
+import asyncio
+import contextlib
+import enum
+import socket
+import weakref
+from collections.abc import AsyncIterator
+
+
+class Signal(enum.Enum):
+    # From the driver.
+    CLOSE = b"c"
+    # From an actor.
+    IDLE = b"i"
+    STOPPED = b"s"
+    CRASHED = b"x"
+    SHORT_OF_MEMORY = b"m"
+    HOLDS_REFS = b"r"
+
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        _links.add(self)
+
+    def send(self, signal: Signal) -> None:
+        """Any thread may send. A peer that has gone shows as end of file, not here."""
+        with contextlib.suppress(OSError):
+            self._connection.send(signal.value, socket.MSG_NOSIGNAL)
+
+    async def signals(self) -> AsyncIterator[Signal]:
+        loop = asyncio.get_running_loop()
+        with contextlib.suppress(ConnectionError):
+            while data := await loop.sock_recv(self._connection, 4096):
+                for position in range(len(data)):
+                    yield Signal(data[position : position + 1])
+
+    def finish_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def close_all() -> None:
+    """A forked child that kept these open would hide its parent's death."""
+    for link in list(_links):
+        link.close()

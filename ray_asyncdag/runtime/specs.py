@@ -1,0 +1,92 @@
+"""What the native driver and programs are built from. csrc/engine/specs.h reads these fields."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan
+
+
+@dataclass(frozen=True)
+class Shape:
+    seats: int
+    rings: int
+    ring_capacity: int
+
+    @staticmethod
+    def of(plan: Plan, window: int) -> "Shape":
+        rings = len(plan.edges) + len(plan.actor_seats)
+        return Shape(len(plan.seat_names), rings, 1 << (window - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class OutboxSpec:
+    ring: int
+    readers: tuple[int, ...]
+    has_one_consumer: bool
+
+    @staticmethod
+    def of(edge: Edge) -> "OutboxSpec":
+        return OutboxSpec(edge.id, edge.readers, edge.consumers == 1)
+
+    @staticmethod
+    def alarm(plan: Plan, seat: int) -> "OutboxSpec":
+        """After the edges' rings comes one for each actor, for early word of a failure."""
+        return OutboxSpec(len(plan.edges) + seat - 1, (DRIVER,), has_one_consumer=True)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    selector: int | str | None
+    constant: object
+    outbox: OutboxSpec
+
+
+@dataclass(frozen=True)
+class DriverSpec:
+    inputs: list[InputSpec]
+    fewest_positional: int
+    most_positional: int
+    takes_other_keywords: bool
+    sinks: list[int]
+    outputs: list[int]
+    alarms: list[int]
+    window: int
+    has_independent_outputs: bool
+    stops_on_error: bool
+
+
+@dataclass(frozen=True)
+class ReceiveSpec:
+    inbox: int
+    target: int
+    is_last_reader: bool
+
+
+@dataclass(frozen=True)
+class ResultSpec:
+    target: int | None
+    outbox: int | None
+
+
+@dataclass(frozen=True)
+class StepSpec:
+    id: int
+    function: Callable[..., Any]
+    keyword_names: tuple[str, ...] | None
+    receives: list[ReceiveSpec]
+    arguments: list[int]
+    last_uses: list[int]
+    results: list[ResultSpec]
+    leaf_outbox: int | None
+    reaches_driver: bool
+
+
+@dataclass(frozen=True)
+class ProgramSpec:
+    steps: list[StepSpec]
+    registers: list[object]
+    inboxes: list[int]
+    outboxes: list[OutboxSpec]
+    alarm: OutboxSpec
+    stops_on_error: bool
