@@ -175,7 +175,6 @@ NB_MODULE(_native, module) {
   // Daemon threads rightly hold graphs and programs when the interpreter exits.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_errno);
-  import_numpy();
   bind_codec(module);
   bind_memory(module);
   bind_driver(module);

@@ -1,27 +1,48 @@
 """A fast drop-in engine for Ray Compiled Graph programs. Importing it patches nothing."""
 
-from ray_asyncdag.errors import (
-    GraphClosedError,
-    GraphDeadlockError,
-    GraphDiedError,
-    GraphMemoryError,
-)
-from ray_asyncdag.installation import install, uninstall
-from ray_asyncdag.runtime.driver.future import CompiledDAGFuture
-from ray_asyncdag.runtime.driver.graph import CompiledDAG, compile
-from ray_asyncdag.runtime.driver.ref import CompiledDAGRef
-from ray_asyncdag.runtime.driver.waiting import wait
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "CompiledDAG",
-    "CompiledDAGFuture",
-    "CompiledDAGRef",
-    "GraphClosedError",
-    "GraphDeadlockError",
-    "GraphDiedError",
-    "GraphMemoryError",
-    "compile",
-    "install",
-    "uninstall",
-    "wait",
-]
+if TYPE_CHECKING:
+    from ray_asyncdag.errors import GraphClosedError as GraphClosedError
+    from ray_asyncdag.errors import GraphDeadlockError as GraphDeadlockError
+    from ray_asyncdag.errors import GraphDiedError as GraphDiedError
+    from ray_asyncdag.errors import GraphMemoryError as GraphMemoryError
+    from ray_asyncdag.installation import install as install
+    from ray_asyncdag.installation import uninstall as uninstall
+    from ray_asyncdag.runtime.driver.future import CompiledDAGFuture as CompiledDAGFuture
+    from ray_asyncdag.runtime.driver.graph import CompiledDAG as CompiledDAG
+    from ray_asyncdag.runtime.driver.graph import compile as compile
+    from ray_asyncdag.runtime.driver.ref import CompiledDAGRef as CompiledDAGRef
+    from ray_asyncdag.runtime.driver.waiting import wait as wait
+
+# Names load on first use. An actor that only serves a graph needs neither the driver's half nor
+# ray.dag, and importing them would double the time of its first compile.
+_MODULES = {
+    "GraphClosedError": "errors",
+    "GraphDeadlockError": "errors",
+    "GraphDiedError": "errors",
+    "GraphMemoryError": "errors",
+    "install": "installation",
+    "uninstall": "installation",
+    "CompiledDAGFuture": "runtime.driver.future",
+    "CompiledDAG": "runtime.driver.graph",
+    "compile": "runtime.driver.graph",
+    "CompiledDAGRef": "runtime.driver.ref",
+    "wait": "runtime.driver.waiting",
+}
+__all__ = list(_MODULES)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        value = globals()[name] = getattr(module, name)
+        return value

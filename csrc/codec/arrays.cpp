@@ -10,6 +10,16 @@ namespace {
 PyArrayObject* as_array(nb::handle value) { return reinterpret_cast<PyArrayObject*>(value.ptr()); }
 PyArray_Descr* as_dtype(nb::handle value) { return reinterpret_cast<PyArray_Descr*>(value.ptr()); }
 
+// Importing NumPy takes longer than the rest of a compile, so it waits until a value needs it.
+void import_numpy() { check(or_rest_at_exit(PyArray_ImportNumPyAPI)); }
+
+bool may_be_numpy(nb::handle value) {
+  if (!PyArray_API && std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.")) {
+    import_numpy();
+  }
+  return PyArray_API;
+}
+
 nb::object dtype_of_scalar(nb::handle scalar) {
   return owned(reinterpret_cast<PyObject*>(PyArray_DescrFromScalar(scalar.ptr())));
 }
@@ -22,10 +32,8 @@ nb::object array_over(const char* data, int type_number, int dimensions, const n
 
 }  // namespace
 
-void import_numpy() { check(PyArray_ImportNumPyAPI()); }
-
 bool is_plain_array(nb::handle value) {
-  if (!PyArray_CheckExact(value.ptr())) return false;
+  if (!may_be_numpy(value) || !PyArray_CheckExact(value.ptr())) return false;
   PyArrayObject* array = as_array(value);
   const PyArray_Descr* dtype = PyArray_DESCR(array);
   return PyArray_ISNUMBER(array) && PyArray_ISNOTSWAPPED(array) && !PyDataType_METADATA(dtype) &&
@@ -33,7 +41,7 @@ bool is_plain_array(nb::handle value) {
 }
 
 bool is_plain_scalar(nb::handle value) {
-  return PyArray_IsScalar(value.ptr(), Generic) && PyArray_CheckAnyScalarExact(value.ptr()) &&
+  return may_be_numpy(value) && PyArray_IsScalar(value.ptr(), Generic) && PyArray_CheckAnyScalarExact(value.ptr()) &&
          PyTypeNum_ISNUMBER(as_dtype(dtype_of_scalar(value))->type_num);
 }
 
@@ -61,6 +69,7 @@ ArrayHeader::ArrayHeader(Cursor& cursor)
       shape(cursor.skip(dimensions * sizeof(npy_intp))) {}
 
 nb::object ArrayHeader::view(const char* data, nb::handle owner) const {
+  import_numpy();
   npy_intp aligned_shape[UINT8_MAX];
   std::memcpy(aligned_shape, shape, dimensions * sizeof(npy_intp));
   nb::object array = array_over(data, type_number, dimensions, aligned_shape,
@@ -78,6 +87,7 @@ void put_scalar(nb::handle scalar, std::string& stream) {
 }
 
 nb::object take_scalar(Cursor& cursor) {
+  import_numpy();
   nb::object dtype =
       owned(reinterpret_cast<PyObject*>(PyArray_DescrFromType(cursor.take<std::uint8_t>())));
   npy_clongdouble widest;

@@ -5,8 +5,6 @@
 
 namespace asyncdag {
 
-void import_numpy();
-
 bool is_plain_array(nb::handle value);
 bool is_plain_scalar(nb::handle value);
 

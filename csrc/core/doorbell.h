@@ -2,7 +2,7 @@
 //
 // One shared word holds a count of rings and a flag for each way of sleeping. Both sides change
 // it only by read-modify-write, so either the sleeper sees the new count or the writer sees the
-// flag. The labels WAKE-1 to WAKE-4 are checked by tests/model/doorbell.pml.
+// flag. The labels WAKE-1 to WAKE-4 are checked by tests/native/doorbell.pml.
 #pragma once
 
 #include <linux/futex.h>

@@ -1,4 +1,4 @@
-"""The only code that touches Ray's private API. tests/test_ray_internals.py covers each use."""
+"""The only code that touches private parts of Ray. CI runs it on the oldest and newest Ray."""
 
 import functools
 import operator

@@ -12,7 +12,7 @@ from ray.dag import DAGNode
 from ray_asyncdag import _native
 from ray_asyncdag._ray import actors
 from ray_asyncdag.channels import codec
-from ray_asyncdag.compiler import make_plan
+from ray_asyncdag.compiler.passes import make_plan
 from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.runtime import forking, options
 from ray_asyncdag.runtime.actor import membership

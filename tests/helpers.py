@@ -1,0 +1,111 @@
+"""Actors and small tools that many tests use."""
+
+import os
+import time
+from pathlib import Path
+
+import ray
+from ray.dag import InputNode, MultiOutputNode
+
+ROOT = Path(__file__).parent.parent
+HANG_SECONDS = 30
+
+
+@ray.remote(num_cpus=0)
+class Worker:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.seen = []
+
+    def history(self):
+        return self.seen
+
+    def pid(self):
+        return os.getpid()
+
+    def echo(self, value):
+        return value
+
+    def record(self, *values, **named):
+        self.seen.append((*values, named) if named else values)
+        return self.seen[-1]
+
+    def apply(self, function, *values):
+        return function(*values)
+
+    def use(self, function, *values):
+        return function(self, *values)
+
+
+class Gate:
+    """Holds a method until the test opens it. Files reach even an actor that takes no calls."""
+
+    def __init__(self, folder):
+        self._entered, self._opened = folder / "entered", folder / "opened"
+
+    def __call__(self, value):
+        self._entered.touch()
+        while not self._opened.exists():
+            time.sleep(0.002)
+        return value
+
+    def until_entered(self):
+        eventually(self._entered.exists)
+
+    def open(self):
+        self._opened.touch()
+
+
+def eventually(condition, seconds=HANG_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"{condition} did not come true"
+        time.sleep(0.005)
+
+
+def chain(*stages):
+    """A stage is an actor, which echoes, or an actor and the function that it applies."""
+    with InputNode() as node:
+        for stage in stages:
+            node = _bind(stage, node)
+    return node
+
+
+def fan(*stages):
+    with InputNode() as inp:
+        return MultiOutputNode([_bind(stage, inp) for stage in stages])
+
+
+def _bind(stage, node):
+    return (
+        stage[0].apply.bind(stage[1], node) if isinstance(stage, tuple) else stage.echo.bind(node)
+    )
+
+
+def run(graph, *args, **kwargs):
+    return ray.get(graph.execute(*args, **kwargs), timeout=HANG_SECONDS)
+
+
+def refuse_odd(number):
+    if number % 2:
+        raise KeyError(f"refused {number}")
+    return number
+
+
+def shared_bytes(pid="self"):
+    """The memory behind each graph's file that the process has open."""
+    total = 0
+    for entry in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            if os.readlink(entry).startswith("/memfd:ray_asyncdag "):
+                total += entry.stat().st_blocks * 512
+        except FileNotFoundError:
+            pass
+    return total
+
+
+def graph_mappings(pid="self"):
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return [line for line in lines if "memfd:ray_asyncdag" in line]

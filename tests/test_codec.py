@@ -1,0 +1,278 @@
+"""Every value arrives as Ray would deliver it. Each one crosses to an actor and back."""
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import pickle
+import threading
+import typing
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import ray
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as np_st
+
+import ray_asyncdag
+from tests.helpers import chain, run
+
+
+@pytest.fixture(scope="module")
+def echo(shared_workers):
+    with ray_asyncdag.compile(chain(*shared_workers[:2])) as graph:
+        yield lambda value: run(graph, value)
+
+
+@dataclasses.dataclass
+class Plain:
+    first: object
+    second: object = None
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    first: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    first: object
+
+
+class Point(typing.NamedTuple):
+    x: object
+    y: object
+
+
+class Colour(enum.Enum):
+    RED = 1
+    name = 2
+
+
+class Access(enum.IntFlag):
+    READ = 1
+    WRITE = 2
+
+
+class Text(str):
+    pass
+
+
+class DropsItsLock:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __getstate__(self):
+        return {"lock": "dropped"}
+
+
+class Custom:
+    def __init__(self, origin):
+        self.origin = origin
+
+
+def same(left, right):
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, np.ndarray | np.generic):
+        forms = (
+            (left.dtype, left.shape, left.tobytes()),
+            (right.dtype, right.shape, right.tobytes()),
+        )
+        return forms[0] == forms[1]
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and all(map(same, left, right))
+    if isinstance(left, dict):
+        return same(list(left.items()), list(right.items()))
+    if dataclasses.is_dataclass(type(left)):
+        return all(
+            same(getattr(left, f.name), getattr(right, f.name)) for f in dataclasses.fields(left)
+        )
+    return left == right or repr(left) == repr(right) == "nan"
+
+
+plain_dtypes = st.sampled_from(["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16"])
+arrays = np_st.arrays(plain_dtypes, np_st.array_shapes(min_dims=0, min_side=0, max_side=12))
+leaves = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.integers(-(2**63) - 1, -(2**63) + 1),
+    st.floats(),
+    st.text(st.characters()),
+    st.binary(),
+    st.sets(st.integers()),
+    st.sampled_from([*Colour, Access.READ | Access.WRITE, Text("text"), int, Plain]),
+    st.dates(),
+    plain_dtypes.flatmap(lambda dtype: np_st.from_dtype(np.dtype(dtype))),
+    arrays,
+    arrays.map(np.transpose),
+    arrays.filter(lambda array: array.ndim).map(lambda array: array[::-2]),
+)
+values = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        st.lists(inner),
+        st.lists(inner).map(tuple),
+        st.dictionaries(st.text() | st.integers(), inner),
+        *(st.builds(kind, inner) for kind in (Plain, Slotted, Frozen)),
+        st.builds(Point, inner, inner),
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=400)
+@given(values)
+def test_any_value_comes_back_the_same(echo, value):
+    assert same(echo(value), value)
+
+
+@pytest.mark.parametrize("size", [0, 254, 255, 256, *range(480, 492), 1023, 1024, 16384, 1 << 21])
+def test_sizes_around_every_threshold(echo, size):
+    data = bytes(range(251)) * (size // 251 + 1)
+    for value in (data[:size], "a" * size, "é" * size, "€" * size, "😀\ud800" * size):
+        assert echo(value) == value
+    assert echo(np.frombuffer(data[:size], "u1")).tobytes() == data[:size]
+    assert echo(list(data[:size])) == list(data[:size])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        bytearray(b"abc" * 9000),
+        frozenset({1, 2}),
+        2**200,
+        1 + 2j,
+        range(3),
+        decimal.Decimal("1.10"),
+        fractions.Fraction(1, 3),
+        datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
+        collections.OrderedDict(b=1, a=2),
+        collections.Counter("abb"),
+        collections.deque([1], maxlen=2),
+        np.array(["a", "bc"] * 900),
+        np.arange(900).astype("datetime64[s]"),
+        np.arange(900, dtype=">i4"),
+        np.ones(900, dtype=[("x", "i4"), ("y", "f8")]),
+        np.str_("text"),
+        np.timedelta64(3, "ms"),
+        np.broadcast_to(np.arange(3), (900, 3)),
+    ],
+    ids=lambda value: str(getattr(value, "dtype", type(value).__name__)),
+)
+def test_values_that_need_pickle(echo, value):
+    assert same(echo(value), value)
+
+
+def test_array_subclasses_and_objects_keep_their_kind(echo):
+    masked = echo(np.ma.array([1, 2], mask=[0, 1]))
+    assert masked.tolist() == [1, None]
+    assert echo(np.array([{"a": 1}, None])).tolist() == [{"a": 1}, None]
+
+
+def test_pandas_and_arrow_tables(echo):
+    frame = pd.DataFrame({"number": np.arange(5000.0), "word": ["a", "bb"] * 2500})
+    assert echo(frame).equals(frame)
+    table = pa.Table.from_pandas(frame).slice(10, 4000)
+    assert echo(table).equals(table)
+
+
+@pytest.mark.parametrize("companion", [None, decimal.Decimal(1)], ids=["native", "pickled"])
+def test_shared_and_cyclic_objects_keep_their_identity(echo, companion):
+    shared, array, node = [1], np.arange(1000), Plain(None)
+    node.first = node
+    one, other, first_array, second_array, node, _ = echo(
+        [shared, shared, array, array, node, companion]
+    )
+    assert one is other
+    assert first_array is second_array
+    assert node.first is node
+
+
+def test_a_tuple_that_contains_itself_and_deep_nesting(echo):
+    looped = ([],)
+    looped[0].append(looped)
+    result = echo(looped)
+    assert result[0][0] is result
+    deep = []
+    for _ in range(200):
+        deep = [deep]
+    assert echo(deep) == deep
+
+
+def test_pickle_hooks_are_honoured(echo):
+    assert echo(DropsItsLock()).lock == "dropped"
+
+
+def test_a_serializer_registered_later_is_used(worker, compiled):
+    graph = compiled(chain((worker, lambda values: values[0].origin)))
+    assert run(graph, [Custom("as is")]) == "as is"
+    ray.util.register_serializer(Custom, serializer=lambda _: "serializer", deserializer=Custom)
+    try:
+        assert run(graph, [Custom("as is")]) == "serializer"
+    finally:
+        ray.util.deregister_serializer(Custom)
+
+
+def test_closures_travel_with_their_current_state(worker, compiled):
+    graph = compiled(chain((worker, lambda function: function())))
+    state = []
+    for expected in (1, 2):
+        state.append(None)
+        assert run(graph, lambda: len(state)) == expected
+
+
+class CountsPickles:
+    count = 0
+
+    def __reduce__(self):
+        CountsPickles.count += 1
+        return CountsPickles, ()
+
+
+def test_a_local_class_is_sent_once_and_again_when_it_changes(worker, compiled):
+    class Local:
+        probe = CountsPickles()
+        scale = 1
+
+        def method(self):
+            return self.scale
+
+    method = Local.method
+    graph = compiled(chain((worker, lambda values: (values[0], values[0].method()))))
+    before = CountsPickles.count
+    graph.execute([Local()])
+    for companion in (None, decimal.Decimal(1)) * 3:
+        instance, scale = run(graph, [Local(), companion])
+        assert (type(instance), scale) == (Local, 1)
+    assert CountsPickles.count == before + 1
+    assert Local.method is method
+    Local.scale = 2
+    assert run(graph, [Local()])[1] == 2
+
+
+def test_a_class_from_a_refused_submit_is_still_sent_later(worker, compiled):
+    class Local:
+        pass
+
+    graph = compiled(chain(worker))
+    with pytest.raises(TypeError, match="serialize"):
+        graph.execute([Local(), threading.Lock()])
+    assert type(run(graph, Local())) is Local
+
+
+def test_endless_new_classes_keep_working(echo):
+    for number in range(1100):
+        assert echo(type("Fresh", (), {"number": number})()).number == number
+
+
+def test_a_buffer_with_its_own_pickling_arrives_read_only(echo):
+    assert bytes(view := echo(pickle.PickleBuffer(bytearray(5000)))) == bytes(5000)
+    assert memoryview(view).readonly

@@ -1,0 +1,52 @@
+"""Checks the wake-up protocol with spin, and the C++ core under the sanitizers."""
+
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+from tests.helpers import ROOT
+
+SOURCES = ROOT / "tests" / "native"
+needs_spin = pytest.mark.skipif(not shutil.which("spin"), reason="needs spin: apt install spin")
+
+
+def output_of(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def check_model(folder, *defines):
+    shutil.copy(SOURCES / "doorbell.pml", folder)
+    output_of("spin", *defines, "-a", "doorbell.pml", cwd=folder)
+    # Partial order reduction is not valid with `provided`, which models the writer's death.
+    output_of("gcc", "-O0", "-DSAFETY", "-DNOREDUCE", "-o", "pan", "pan.c", cwd=folder)
+    return output_of("./pan", cwd=folder)
+
+
+@needs_spin
+def test_no_interleaving_loses_a_wake_up_or_a_message(tmp_path):
+    report = check_model(tmp_path)
+    assert "errors: 0" in report
+    assert "too small" not in report
+    assert "not completed" not in report
+
+
+@needs_spin
+@pytest.mark.parametrize(
+    "safeguard",
+    ["WINDOW", "PUBLISH_ORDER", "RING_ORDER", "COUNT_FIRST", "RECHECK", "ARM_RECHECK", "CLOSE"],
+)
+def test_the_model_rejects_the_protocol_without(tmp_path, safeguard):
+    assert "errors: 1" in check_model(tmp_path, f"-DBREAK_{safeguard}")
+
+
+@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+def test_the_core_under_stress(tmp_path, sanitizer):
+    sources = SOURCES / "stress.cpp", ROOT / "csrc" / "core" / "arena.cpp"
+    flags = "-std=c++20", "-O1", "-g", "-Wall", "-Werror", "-fno-sanitize-recover=all"
+    output_of("g++", *flags, f"-fsanitize={sanitizer}", f"-I{ROOT}/csrc", *sources, cwd=tmp_path)
+    # Older sanitizers cannot cope with the address randomization of recent kernels.
+    assert output_of("setarch", platform.machine(), "-R", "./a.out", cwd=tmp_path) == "ok\n"

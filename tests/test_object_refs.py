@@ -1,0 +1,85 @@
+"""ObjectRefs and ActorHandles inside values stay usable, and are freed afterwards."""
+
+import gc
+
+import psutil
+import pytest
+import ray
+from ray.dag import InputNode
+
+from tests.helpers import HANG_SECONDS, Worker, chain, eventually, run
+
+
+def boxed_actor():
+    """The object holds the only handle to an actor, so the actor's exit shows that it was freed."""
+    actor = Worker.remote()
+    return [ray.put([actor]), ray.get(actor.pid.remote())]
+
+
+def is_usable(message):
+    box, pid = message
+    return ray.get(ray.get(box, timeout=HANG_SECONDS)[0].pid.remote()) == pid
+
+
+def until_settled(graph):
+    """Refs are handed over in the background; this outlasts that and a wrong release after it."""
+    graph.drain()
+    gc.collect()
+    for handle in graph._live.handles.values():
+        for _ in range(50):
+            ray.get(handle.pid.remote())
+
+
+def until_freed(pid):
+    eventually(lambda: not psutil.pid_exists(pid))
+
+
+@pytest.mark.parametrize("tears_down", [False, True])
+def test_a_ref_made_by_an_actor_reaches_the_driver_late(workers, compiled, tears_down):
+    graph = compiled(chain((workers[0], lambda _: boxed_actor()), workers[1]))
+    ref = graph.execute(0)
+    until_settled(graph)
+    if tears_down:
+        graph.teardown()
+    message = ray.get(ref)
+    del ref
+    until_settled(graph)
+    assert is_usable(message)
+    pid = message[1]
+    del message
+    until_freed(pid)
+
+
+@pytest.mark.parametrize("maker", ["driver", "actor"])
+def test_an_actor_keeps_a_ref_that_its_sender_dropped(workers, compiled, maker):
+    a, b, _ = workers
+    with InputNode() as inp:
+        message = inp if maker == "driver" else a.apply.bind(lambda _: boxed_actor(), inp)
+        graph = compiled(b.use.bind(lambda actor, m: actor.seen.append(m) or m[1], message))
+    pid = run(graph, boxed_actor() if maker == "driver" else None)
+    until_settled(graph)
+    assert ray.get(b.use.remote(lambda actor: is_usable(actor.seen[0])))
+    ray.get(b.reset.remote())
+    until_freed(pid)
+
+
+def test_a_handle_survives_a_round_trip_as_its_only_copy(worker, compiled, gate):
+    graph = compiled(chain((worker, gate)))
+    actor = Worker.remote()
+    pid = ray.get(actor.pid.remote())
+    ref = graph.execute(actor)
+    del actor
+    gate.open()
+    actor = ray.get(ref)
+    del ref
+    until_settled(graph)
+    assert ray.get(actor.pid.remote()) == pid
+    del actor
+    until_freed(pid)
+
+
+def test_many_refs_in_flight(workers, compiled):
+    graph = compiled(chain(workers[0], (workers[1], lambda ref: ray.put(ray.get(ref) + 1))))
+    results = list(graph.map(ray.put(i) for i in range(200)))
+    until_settled(graph)
+    assert ray.get(results, timeout=HANG_SECONDS) == list(range(1, 201))

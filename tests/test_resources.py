@@ -1,0 +1,190 @@
+"""Memory limits, and nothing left behind."""
+
+import asyncio
+import gc
+import os
+import socket
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import ray
+from ray.dag import InputNode
+
+import ray_asyncdag
+from ray_asyncdag import GraphMemoryError
+from ray_asyncdag.channels import shared_memory
+from ray_asyncdag.runtime.driver import registry, supervision
+from tests.helpers import Worker, chain, eventually, graph_mappings, run, shared_bytes
+
+MIB = 1 << 20
+
+
+def zeros(size):
+    return np.zeros(size, "u1")
+
+
+def test_a_message_over_the_limit_is_refused_and_the_graph_lives(worker, compiled):
+    graph = compiled(
+        chain((worker, lambda x: zeros(x) if isinstance(x, int) else len(x))), max_memory=8 * MIB
+    )
+    with pytest.raises(GraphMemoryError, match=r"input needs 9.0 MiB.*max_memory \(8.0 MiB\)"):
+        graph.execute(zeros(9 * MIB))
+    with pytest.raises(GraphMemoryError, match=r"result of Worker\.apply needs 9.0 MiB"):
+        run(graph, 9 * MIB)
+    assert run(graph, zeros(7 * MIB)) == len(run(graph, 7 * MIB)) == 7 * MIB
+
+
+@pytest.mark.parametrize("writer", ["driver", "actor"])
+def test_held_results_fill_the_limit_and_dropping_them_frees_it(worker, compiled, writer):
+    graph = compiled(chain(worker if writer == "driver" else (worker, zeros)), max_memory=8 * MIB)
+    request = zeros(MIB) if writer == "driver" else MIB
+    held = [run(graph, request) for _ in range(8)]
+    with pytest.raises(GraphMemoryError, match="Copy or drop"):
+        run(graph, request)
+    held.pop()
+    assert len(run(graph, request)) == MIB
+
+
+def test_a_pipeline_waits_for_memory_and_stays_under_the_limit(workers, compiled):
+    def grow(array):
+        return np.full(2 * MIB, array[0], "u1")
+
+    def slow_first(array):
+        time.sleep(0.002)
+        return int(array[-1])
+
+    before = shared_bytes()
+    graph = compiled(chain((workers[0], grow), (workers[1], slow_first)), max_memory=6 * MIB)
+    refs = []
+    for i in range(100):
+        refs.append(graph.execute(np.full(MIB // 2 + 5000 * i, i, "u1")))
+        assert shared_bytes() - before < 6.5 * MIB
+    assert ray.get(refs) == list(range(100))
+
+
+def test_a_result_that_waits_for_memory_is_already_captured(workers, compiled, gate):
+    def fill(actor, value):
+        actor.seen[:] = actor.seen or [zeros(3 * MIB)]
+        actor.seen[0][:] = value
+        return actor.seen[0]
+
+    a, b, _ = workers
+    with InputNode() as inp:
+        dag = b.apply.bind(lambda array: int(gate(array).max()), a.use.bind(fill, inp))
+    graph = compiled(dag, max_memory=8 * MIB)
+    refs = [graph.execute(1), graph.execute(2)]
+    eventually(lambda: ray.get(a.use.remote(lambda actor: actor.seen and actor.seen[0][0] == 2)))
+    ray.get(a.use.remote(fill, 9))
+    gate.open()
+    assert ray.get(refs) == [1, 2]
+
+
+def test_graphs_share_the_default_limit_and_yield_what_they_do_not_use(
+    workers, compiled, monkeypatch
+):
+    monkeypatch.setattr(registry, "_default_budget", {})
+    monkeypatch.setattr(shared_memory, "default_memory_limit", lambda: 8 * MIB)
+    first, second = (compiled(chain((worker, zeros))) for worker in workers[:2])
+    held = run(first, 6 * MIB)
+    with pytest.raises(GraphMemoryError):
+        run(second, 6 * MIB)
+    del held
+    assert len(run(second, 6 * MIB)) == 6 * MIB
+    second.teardown()
+    assert len(run(first, 8 * MIB)) == 8 * MIB
+
+
+def test_an_idle_graph_gives_its_spare_memory_back(worker, compiled, monkeypatch):
+    monkeypatch.setattr(supervision, "_IDLE_TICKS_BEFORE_TRIM", 1)
+    before = shared_bytes()
+    graph = compiled(chain(worker))
+    run(graph, zeros(20 * MIB))
+    eventually(lambda: shared_bytes() - before < MIB)
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 16 << 30, reason="needs 16 GiB of memory")
+def test_a_message_over_four_gibibytes(worker, compiled):
+    array = zeros((4 << 30) + 12345)
+    array[[0, 1 << 32, -1]] = 1, 2, 3
+    result = run(compiled(chain(worker), max_memory=5 << 30), array)
+    assert result.shape == array.shape
+    assert result[[0, 1, 1 << 32, -1]].tolist() == [1, 0, 2, 3]
+
+
+def test_teardown_and_collection_leave_no_descriptor_mapping_or_thread(cluster):
+    def our_threads(_=None):
+        return [t.name for t in threading.enumerate() if t.name.startswith("ray_asyncdag")]
+
+    def descriptors():
+        return sum(psutil.Process(pid).num_fds() for pid in pids)
+
+    actor = Worker.remote()
+    pids = [os.getpid(), ray.get(actor.pid.remote())]
+    ray_asyncdag.compile(chain(actor)).teardown()
+    gc.collect()
+    eventually(lambda: not our_threads())
+    before = descriptors()
+    for round_number in range(20):
+        graph = ray_asyncdag.compile(chain(actor))
+        assert len(graph.submit(zeros(MIB)).result()) == MIB
+        graph.submit(0).add_done_callback(lambda _: None)
+        if round_number % 2:
+            graph.teardown()
+    del graph
+    eventually(lambda: not our_threads() and not ray.get(actor.apply.remote(our_threads)))
+    eventually(lambda: not any(map(graph_mappings, pids)) and descriptors() <= before)
+
+
+def test_a_dropped_graph_lives_for_its_refs_and_finishes_its_executions(workers, gate):
+    with InputNode() as inp:
+        graph = ray_asyncdag.compile(workers[1].record.bind(workers[0].apply.bind(gate, inp)))
+    live, ref = graph._live, graph.execute(1)
+    graph.execute(2)
+    del graph
+    gate.open()
+    assert ray.get(ref) == (1,)
+    del ref
+    live.has_ended.result(30)
+    assert ray.get(workers[1].history.remote()) == [(1,), (2,)]
+
+
+def test_an_idle_graph_sleeps(worker, compiled):
+    def wake_ups(_):
+        with open("/proc/thread-self/status") as status:
+            return sum(int(line.split()[1]) for line in status if "ctxt_switches" in line)
+
+    graph = compiled(chain((worker, lambda _: (time.thread_time(), wake_ups(0)))))
+    cpu_before, wakes_before = run(graph, 0)
+    time.sleep(0.5)
+    cpu, wakes = run(graph, 0)
+    assert cpu - cpu_before < 0.02
+    assert wakes - wakes_before < 500
+
+
+def test_the_handover_gives_nothing_to_a_guest_without_the_secret():
+    def greet(data):
+        with socket.socket(socket.AF_UNIX) as guest:
+            guest.connect(handover.address.path)
+            guest.sendall(data)
+            return socket.recv_fds(guest, 100, 10)[:2]
+
+    def visit():
+        with shared_memory.visit(handover.address, 1, 1) as (connection, descriptors), connection:
+            return os.fstat(descriptors[0]).st_mode & 0o777
+
+    async def main():
+        serving = asyncio.create_task(handover.serve())
+        for data in (bytes(36), b"short"):
+            assert await asyncio.to_thread(greet, data) == (b"", [])
+        assert await asyncio.to_thread(visit) == 0o600
+        serving.cancel()
+
+    with shared_memory.new_region() as region:
+        handover = shared_memory.Handover(lambda seat: [region.fileno()])
+        asyncio.run(main())
+    handover.close()
+    handover.connections.pop(1).close()
+    assert not handover.connections
