@@ -53,6 +53,13 @@ void bind_memory(nb::module_& module) {
     if (ftruncate(file, sizeof(Budget)) < 0) throw_errno("cannot size the budget's file");
     reinterpret_cast<Budget*>(Mapping(file, 0, sizeof(Budget)).data())->limit = limit;
   });
+  // Python builds for old C libraries, such as conda's, have no os.pidfd_open.
+  module.def("open_pidfd", [](int pid) {
+    constexpr long kPidfdOpen = 434;
+    const long pidfd = syscall(kPidfdOpen, pid, 0);
+    if (pidfd < 0) throw_errno("pidfd_open");
+    return pidfd;
+  });
   module.def("leases_in_process", Memory::leases_in_process);
   module.def("disown_all_memory", Memory::disown_all);
 

@@ -13,8 +13,6 @@ from ray.dag import InputNode
 import ray_asyncdag
 from tests.helpers import HANG_SECONDS, Worker, chain, eventually, run
 
-tenant = contextvars.ContextVar("tenant", default="unset")
-
 
 @ray.remote(num_cpus=0)
 class Exclusive:
@@ -45,6 +43,7 @@ class Exclusive:
 class Mailbox:
     def __init__(self):
         self.queue = asyncio.Queue()
+        self.tenant = contextvars.ContextVar("tenant", default="unset")
 
     async def put(self, item):
         self.queue.put_nowait(item)
@@ -53,8 +52,8 @@ class Mailbox:
     async def take(self, label):
         if label == "bad":
             raise KeyError(label)
-        before = tenant.get()
-        tenant.set(label)
+        before = self.tenant.get()
+        self.tenant.set(label)
         return label, await self.queue.get(), before
 
     def with_loop(self, value):
@@ -144,16 +143,17 @@ class Configured:
         torch.set_grad_enabled(False)
         torch.set_default_dtype(torch.float64)
         torch.set_default_device("meta")
-        tenant.set("blue")
+        self.tenant = contextvars.ContextVar("tenant")
+        self.tenant.set("blue")
 
     def switch(self, name):
-        tenant.set(name)
+        self.tenant.set(name)
 
     def observe(self, _=None):
         import torch
 
         made = torch.ones(1)
-        return torch.is_grad_enabled(), str(made.dtype), made.device.type, tenant.get()
+        return torch.is_grad_enabled(), str(made.dtype), made.device.type, self.tenant.get()
 
 
 def test_what_init_set_on_its_thread_holds_in_graph_calls(cluster, compiled):
@@ -200,9 +200,11 @@ def test_an_actor_imports_neither_torch_nor_numpy_for_plain_values(cluster, comp
         def modules(self, _):
             return set(sys.modules)
 
+    actor = Bare.remote()
+    before = ray.get(actor.modules.remote(0))
     with InputNode() as inp:
-        modules = run(compiled(Bare.remote().modules.bind(inp)), 0)
-    assert not {"torch", "numpy", "cupy"} & modules
+        added = run(compiled(actor.modules.bind(inp)), 0) - before
+    assert not {"torch", "numpy", "cupy", "ray.dag"} & added
 
 
 def test_a_graph_compiled_in_a_serve_replica(run_script):

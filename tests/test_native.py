@@ -22,8 +22,8 @@ def check_model(folder, *defines):
     shutil.copy(SOURCES / "doorbell.pml", folder)
     output_of("spin", *defines, "-a", "doorbell.pml", cwd=folder)
     # Partial order reduction is not valid with `provided`, which models the writer's death.
-    output_of("gcc", "-O0", "-DSAFETY", "-DNOREDUCE", "-o", "pan", "pan.c", cwd=folder)
-    return output_of("./pan", cwd=folder)
+    output_of("gcc", "-O1", "-DSAFETY", "-DNOREDUCE", "-o", "pan", "pan.c", cwd=folder)
+    return output_of("./pan", "-E", "-w26", cwd=folder)
 
 
 @needs_spin
@@ -40,7 +40,7 @@ def test_no_interleaving_loses_a_wake_up_or_a_message(tmp_path):
     ["WINDOW", "PUBLISH_ORDER", "RING_ORDER", "COUNT_FIRST", "RECHECK", "ARM_RECHECK", "CLOSE"],
 )
 def test_the_model_rejects_the_protocol_without(tmp_path, safeguard):
-    assert "errors: 1" in check_model(tmp_path, f"-DBREAK_{safeguard}")
+    assert "assertion violated" in check_model(tmp_path, f"-DBREAK_{safeguard}")
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])

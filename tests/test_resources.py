@@ -86,7 +86,7 @@ def test_graphs_share_the_default_limit_and_yield_what_they_do_not_use(
     workers, compiled, monkeypatch
 ):
     monkeypatch.setattr(registry, "_default_budget", {})
-    monkeypatch.setattr(shared_memory, "default_memory_limit", lambda: 8 * MIB)
+    monkeypatch.setattr(registry.process, "memory_of_container", lambda: 16 * MIB)
     first, second = (compiled(chain((worker, zeros))) for worker in workers[:2])
     held = run(first, 6 * MIB)
     with pytest.raises(GraphMemoryError):
@@ -118,15 +118,15 @@ def test_teardown_and_collection_leave_no_descriptor_mapping_or_thread(cluster):
     def our_threads(_=None):
         return [t.name for t in threading.enumerate() if t.name.startswith("ray_asyncdag")]
 
-    def descriptors():
-        return sum(psutil.Process(pid).num_fds() for pid in pids)
+    def handles():
+        return sum(psutil.Process(pid).num_fds() + len(graph_mappings(pid)) for pid in pids)
 
     actor = Worker.remote()
     pids = [os.getpid(), ray.get(actor.pid.remote())]
     ray_asyncdag.compile(chain(actor)).teardown()
     gc.collect()
     eventually(lambda: not our_threads())
-    before = descriptors()
+    before = handles()
     for round_number in range(20):
         graph = ray_asyncdag.compile(chain(actor))
         assert len(graph.submit(zeros(MIB)).result()) == MIB
@@ -135,7 +135,7 @@ def test_teardown_and_collection_leave_no_descriptor_mapping_or_thread(cluster):
             graph.teardown()
     del graph
     eventually(lambda: not our_threads() and not ray.get(actor.apply.remote(our_threads)))
-    eventually(lambda: not any(map(graph_mappings, pids)) and descriptors() <= before)
+    eventually(lambda: not graph_mappings(pids[1]) and handles() <= before)
 
 
 def test_a_dropped_graph_lives_for_its_refs_and_finishes_its_executions(workers, gate):

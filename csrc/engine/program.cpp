@@ -4,8 +4,9 @@ namespace asyncdag {
 
 namespace {
 
-// How long the oldest execution waits for others to let go of memory before it fails.
-constexpr Nanos kMemoryGrace = 500 * kMillisecond;
+// How long the oldest execution waits for others to let go of memory before it fails. The
+// executions queued behind one that failed wait less, since they will probably fail too.
+constexpr Nanos kMemoryGrace = 500 * kMillisecond, kRepeatedMemoryGrace = 100 * kMillisecond;
 
 struct Unlock {
   void operator()(ActorLock* lock) const { lock->release(); }
@@ -219,6 +220,7 @@ bool Program::prepare_outgoing() {
 void Program::start_sending() {
   drop_arguments();
   phase_ = Phase::kSending;
+  starving_since_ = 0;
   if (is_over() || prepare_outgoing() || has_given_up()) return;
   for (auto& [outbox, draft] : outgoing_) {
     if (!draft.is_prepared) outbox->snapshot(draft);
@@ -227,15 +229,16 @@ void Program::start_sending() {
   call(events_.attr("short_of_memory"));
 }
 
-// Fails the step if waiting cannot help. The grace is not renewed until some result has fitted,
-// so a queue of executions fails quickly.
+// Fails the step if waiting cannot help.
 bool Program::has_given_up() {
   std::int64_t needed = 0;
   for (const Outgoing& outgoing : outgoing_) needed += outgoing.draft.size();
   if (needed <= memory_->arena().limit()) {
     if (execution_ > memory_->region().oldest_execution().load()) return false;
     if (!starving_since_) starving_since_ = now();
-    if (now() - starving_since_ < kMemoryGrace) return false;
+    const bool is_repeated = starving_since_ - gave_up_at_ < kRepeatedMemoryGrace;
+    if (now() - starving_since_ < (is_repeated ? kRepeatedMemoryGrace : kMemoryGrace)) return false;
+    gave_up_at_ = now();
   }
   outgoing_.clear();
   fail(call(events_.attr("out_of_memory"), nb::int_(step().id), nb::int_(needed)));
@@ -243,11 +246,7 @@ bool Program::has_given_up() {
 }
 
 bool Program::send() {
-  if (prepare_outgoing()) {
-    if (!outgoing_.empty() && !(outgoing_[0].draft.flags & kFailure)) starving_since_ = 0;
-  } else if (!has_given_up() || !prepare_outgoing()) {
-    return false;
-  }
+  if (!prepare_outgoing() && !(has_given_up() && prepare_outgoing())) return false;
   for (auto& [outbox, draft] : outgoing_) {
     if (draft.refs) {
       call(events_.attr("hold_refs"), nb::int_(execution_), nb::int_(outbox->ring_index()),

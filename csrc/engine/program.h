@@ -117,7 +117,7 @@ class Program {
   std::vector<PyObject*> arguments_;
   std::vector<Outgoing> outgoing_;
   std::optional<std::uint64_t> last_alarm_;
-  Nanos starving_since_ = 0;
+  Nanos starving_since_ = 0, gave_up_at_ = 0;
   bool is_interrupted_ = false;
 };
 

@@ -13,6 +13,13 @@ from ray_asyncdag._ray import global_worker, private
 
 Method = Callable[..., Any]
 
+_EXIT_GRACE_SECONDS = 1
+
+
+def instance() -> object:
+    worker = global_worker()
+    return private(worker, "actors")[worker.actor_id]
+
 
 def is_async() -> bool:
     return bool(private(global_worker(), "core_worker.current_actor_is_asyncio")())
@@ -70,4 +77,8 @@ def is_exit_request(error: BaseException) -> bool:
 
 def end() -> None:
     """End this actor as `exit_actor` in a plain call would."""
-    ray.get_runtime_context().current_actor.__ray_terminate__.remote()
+    handle = ray.get_runtime_context().current_actor
+    handle.__ray_terminate__.remote()
+    if is_async():
+        # Once `exit_actor` has been called, an async actor accepts no call, not even that one.
+        asyncio.get_running_loop().call_later(_EXIT_GRACE_SECONDS, ray.kill, handle)

@@ -1,11 +1,11 @@
 """Tells the native codec which classes it may rebuild without pickle, and ships classes."""
 
+import copyreg
 import enum
 import io
 import pickle
 import struct
 import sys
-import types
 
 import ray.cloudpickle
 
@@ -36,6 +36,8 @@ class Layout(enum.IntEnum):
 
 def describe(cls: type) -> tuple[int, tuple[str, ...]]:
     """The layout of the class's instances, and the names of their slots."""
+    # Pickle caches this on the class. Later on, that would look like a change to be sent.
+    slots = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
     if cls is getattr(sys.modules.get("torch"), "Tensor", None):
         return Layout.TENSOR, ()
     if issubclass(cls, enum.Enum):
@@ -47,13 +49,6 @@ def describe(cls: type) -> tuple[int, tuple[str, ...]]:
     if issubclass(cls, tuple):
         is_named = "_fields" in vars(cls) and "_make" in vars(cls) and not cls.__dictoffset__
         return Layout.NAMED_TUPLE if is_named else Layout.OPAQUE, ()
-    slots = tuple(
-        name
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    )
     pointers = len(slots) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     has_native_state = cls.__basicsize__ > object.__basicsize__ + pointers * _POINTER_BYTES
     is_plain = _defined_in(cls, "__new__") is object and _is_written_in_python(cls)

@@ -6,7 +6,6 @@ travelled through Ray before anything else is exchanged.
 
 import asyncio
 import contextlib
-import functools
 import hmac
 import os
 import secrets
@@ -17,7 +16,6 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from ray_asyncdag import _native
-from ray_asyncdag._ray import process
 
 _SECRET_BYTES = 32
 _GREETING = struct.Struct(f"{_SECRET_BYTES}sI")
@@ -55,11 +53,6 @@ class Budget:
 
     def __del__(self) -> None:
         self.file.close()
-
-
-@functools.cache
-def default_memory_limit() -> int:
-    return process.memory_of_container() // 2
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,13 @@ Its end of file is how each side learns that the other has died.
 import asyncio
 import contextlib
 import enum
+import os
 import socket
+import struct
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+
+from ray_asyncdag import _native
 
 
 class Signal(enum.Enum):
@@ -37,11 +41,25 @@ class Link:
             self._connection.send(signal.value, socket.MSG_NOSIGNAL)
 
     async def signals(self) -> AsyncIterator[Signal]:
+        """Ends when the peer has closed the link or died."""
         loop = asyncio.get_running_loop()
-        with contextlib.suppress(ConnectionError):
+        with self._watching_peer(loop), contextlib.suppress(ConnectionError):
             while data := await loop.sock_recv(self._connection, 4096):
                 for position in range(len(data)):
                     yield Signal(data[position : position + 1])
+
+    @contextlib.contextmanager
+    def _watching_peer(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """A child that the peer forked from native code keeps the socket open after its death."""
+        credentials = self._connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        with contextlib.ExitStack() as stack:
+            # This fails for a peer that is already dead, or in another PID namespace.
+            with contextlib.suppress(OSError):
+                pidfd = _native.open_pidfd(struct.unpack("iII", credentials)[0])
+                stack.callback(os.close, pidfd)
+                loop.add_reader(pidfd, self._connection.shutdown, socket.SHUT_RD)
+                stack.callback(loop.remove_reader, pidfd)
+            yield
 
     def finish_sending(self) -> None:
         with contextlib.suppress(OSError):

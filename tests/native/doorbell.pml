@@ -3,7 +3,7 @@
  * One writer sends three messages to a consumer whose doorbell has two sleepers: a thread on the
  * futex and an event loop on the eventfd. The labels are those of csrc/core/doorbell.h and ring.h.
  * Plain stores wait in a buffer and reach memory in any order, until a release flushes them.
- * A lost wake-up shows as an invalid end state. Each BREAK_* macro removes one safeguard.
+ * Once nothing can move, nobody may be asleep. Each BREAK_* macro removes one safeguard.
  */
 #define MESSAGES 3
 #define CAPACITY 2
@@ -13,52 +13,50 @@
 byte count, flags;                       /* the doorbell's word */
 byte stamp[CAPACITY], body[CAPACITY];
 byte new_stamp[CAPACITY], new_body[CAPACITY];  /* the writer's store buffer; 0 is empty */
-byte taken;
+byte taken, finished;
 bool is_closed, is_dead, on_futex, has_event;
 
-inline flush(buffer, memory, i) {
-  if :: buffer[i] -> memory[i] = buffer[i]; buffer[i] = 0 :: else fi
+inline flush(buffer, memory) {
+  if :: buffer -> memory = buffer; buffer = 0 :: else fi
 }
 
 inline release() {
   d_step {
-    flush(new_body, body, 0); flush(new_body, body, 1);
-    flush(new_stamp, stamp, 0); flush(new_stamp, stamp, 1)
+    flush(new_body[0], body[0]); flush(new_body[1], body[1]);
+    flush(new_stamp[0], stamp[0]); flush(new_stamp[1], stamp[1])
   }
 }
 
 active proctype store_buffer() {
-end:
   do
-  :: d_step { new_body[0] -> flush(new_body, body, 0) }
-  :: d_step { new_body[1] -> flush(new_body, body, 1) }
-  :: d_step { new_stamp[0] -> flush(new_stamp, stamp, 0) }
-  :: d_step { new_stamp[1] -> flush(new_stamp, stamp, 1) }
+  :: d_step { new_body[0] -> flush(new_body[0], body[0]) }
+  :: d_step { new_body[1] -> flush(new_body[1], body[1]) }
+  :: d_step { new_stamp[0] -> flush(new_stamp[0], stamp[0]) }
+  :: d_step { new_stamp[1] -> flush(new_stamp[1], stamp[1]) }
   od
 }
 
 inline wake(which) {
-  if :: which & ON_FUTEX -> on_futex = false :: else fi;
-  if :: which & ON_EVENTFD -> has_event = true :: else fi
+  on_futex = on_futex && !(which & ON_FUTEX);
+  has_event = has_event || (which & ON_EVENTFD)
 }
 
 inline ring(old) {
-  atomic { count++; old = flags };
+  d_step { count++; old = flags };
   if
-  :: old -> atomic { old = flags; flags = 0 }; wake(old)
+  :: old -> d_step { old = flags; flags = 0 }; wake(old)
   :: else
   fi
 }
 
 active proctype writer() provided (!is_dead) {
   byte sent, old;
-end:
   do
-  :: sent < MESSAGES
-#ifndef BREAK_WINDOW
-     && sent - taken < CAPACITY          /* RING-1 */
+#ifdef BREAK_WINDOW
+  :: sent < MESSAGES ->
+#else
+  :: sent < MESSAGES && sent - taken < CAPACITY ->  /* RING-1 */
 #endif
-     ->
      new_body[sent % CAPACITY] = sent + 1;
 #ifndef BREAK_PUBLISH_ORDER
      release();                          /* PUBLISH */
@@ -98,11 +96,12 @@ active proctype timer() {
 
 /* READER: atomic, because the GIL is held throughout. */
 inline drain() {
-  atomic {
+  d_step {
     do
     :: stamp[taken % CAPACITY] == taken + 1 -> assert(body[taken % CAPACITY] == taken + 1); taken++
     :: else -> break
-    od
+    od;
+    skip
   }
 }
 
@@ -121,7 +120,7 @@ active proctype thread() {
   do
   :: look(seen);
      if :: taken == MESSAGES || is_closed -> break :: else fi;
-     atomic { flags = flags | ON_FUTEX; saw_count = count; saw_flags = flags };
+     d_step { flags = flags | ON_FUTEX; saw_count = count; saw_flags = flags };
      if
 #ifndef BREAK_RECHECK
      :: saw_count != seen                /* WAKE-2 */
@@ -129,10 +128,14 @@ active proctype thread() {
 #else
      ::
 #endif
-        atomic { on_futex = (count == saw_count && flags == saw_flags) };
+        d_step {
+          on_futex = (count == saw_count && flags == saw_flags);
+          seen = 0; saw_count = 0; saw_flags = 0  /* dead values only multiply states */
+        };
         !on_futex
      fi
-  od
+  od;
+  finished++
 }
 
 active proctype event_loop() {
@@ -140,7 +143,7 @@ active proctype event_loop() {
   do
   :: look(seen);
      if :: taken == MESSAGES || is_closed -> break :: else fi;
-     atomic { flags = flags | ON_EVENTFD; saw_count = count };
+     d_step { flags = flags | ON_EVENTFD; saw_count = count };
      if
 #ifndef BREAK_ARM_RECHECK
      :: saw_count != seen                /* WAKE-3 */
@@ -150,5 +153,10 @@ active proctype event_loop() {
 #endif
         atomic { has_event -> has_event = false }
      fi
-  od
+  od;
+  finished++
+}
+
+active proctype watchdog() {
+  timeout -> assert(finished == 2)
 }

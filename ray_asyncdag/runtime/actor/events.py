@@ -43,8 +43,9 @@ class ProgramEvents:
 
     def describe(self, step: int, error: BaseException) -> failures.Report | None:
         if this_actor.is_exit_request(error):
-            # Leaving ends the program at once; the driver learns of the death from the link.
+            # To the graph it is dead at once, however long the process takes to end.
             self._memory.leave()
+            self._link.finish_sending()
             this_actor.end()
             return None
         return failures.describe(self._name_of(step), error)

@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import ray
+
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag.channels import codec, shared_memory
@@ -37,11 +39,16 @@ def host() -> ThreadHost | LoopHost:
 
 def join(instance: object, invitation: Invitation, share: Share) -> None:
     host().learn_from_plain_call()
-    join_own_graph(instance, invitation, share)
+    _join(instance, invitation, share)
 
 
-def join_own_graph(instance: object, invitation: Invitation, share: Share) -> None:
-    """For the actor that is compiling: it is busy, so this does not run as a plain call."""
+def join_own_graph(invitation: Invitation, share: Share) -> None:
+    """For the actor that is compiling, which is too busy to take a call."""
+    # Like any other actor, it gets its own copy of the constants.
+    _join(this_actor.instance(), invitation, ray.get(ray.put(share)))
+
+
+def _join(instance: object, invitation: Invitation, share: Share) -> None:
     codec.set_up()
     forking.guard()
     spec = lower(share, functools.partial(host().method, instance), invitation.stops_on_error)

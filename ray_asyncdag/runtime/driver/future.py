@@ -47,7 +47,7 @@ class CompiledDAGFuture(Output, compiled_dag_ref.CompiledDAGFuture):
             value = self._execution.take_within_turn(self._position)
             if value is not NO_VALUE:
                 self._value = value
-                if self._graph._quota is not None:
+                if self._claim is not None:
                     self._count_fetch()
                 return value
         if not self.done():
@@ -90,16 +90,15 @@ class CompiledDAGFuture(Output, compiled_dag_ref.CompiledDAGFuture):
         return self._error
 
     def _count_fetch(self) -> None:
-        if (quota := self._graph._quota) is not None:
-            quota.fetch(self._execution.index)
-            quota.release(self._execution.index, self._position)
+        if (claim := self._claim) is not None:
+            claim.read(with_earlier=False)
+            self._claim = None
 
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
             return False
         self._is_cancelled, self._cancel_message = True, msg
-        if (quota := self._graph._quota) is not None:
-            quota.release(self._execution.index, self._position)
+        self._claim = None
         self._graph._listeners.look_again()
         return True
 

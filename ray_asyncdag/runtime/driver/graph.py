@@ -72,40 +72,50 @@ class CompiledDAG:
 
         The arguments are captured by the time this returns. If the graph is full, it waits.
         """
-        quota = self._quota
-        if quota is not None:
-            self._check_quota(quota)
+        if (quota := self._quota) is not None:
+            self._check_room(quota)
         execution = self._submit(args, kwargs, True)
         if isinstance(execution, int):
             execution = submitting.wait_and_submit(self._live, args, kwargs, True)
+        refs: Any = (
+            [CompiledDAGRef(self, execution, position) for position in self._positions]
+            if self._returns_list
+            else CompiledDAGRef(self, execution, 0)
+        )
         if quota is not None:
-            quota.open(execution.index, len(self._positions))
-        if self._returns_list:
-            return [CompiledDAGRef(self, execution, position) for position in self._positions]
-        return CompiledDAGRef(self, execution, 0)
+            self._count(quota, refs)
+        return refs
 
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `execute`, but gives CompiledDAGFutures, and waits without blocking the loop."""
-        quota = self._quota
-        if quota is not None:
-            self._check_quota(quota)
+        if (quota := self._quota) is not None:
+            self._check_room(quota)
         loop = asyncio.get_running_loop()
-        execution = (
-            0 if self._listeners.on(loop).submitters else self._submit_within_turn(args, kwargs)
-        )
+        if self._listeners.on(loop).submitters:
+            execution: _native.Execution | int = 0
+        elif quota is None:
+            execution = self._submit_within_turn(args, kwargs)
+        else:
+            # Giving way here would let other coroutines pass the same check.
+            execution = self._submit(args, kwargs, False)
         if isinstance(execution, int):
             execution = await submitting.submit_async(self._live, args, kwargs)
+        futures: Any = (
+            [CompiledDAGFuture(self, execution, position, loop) for position in self._positions]
+            if self._returns_list
+            else CompiledDAGFuture(self, execution, 0, loop)
+        )
         if quota is not None:
-            quota.open(execution.index, len(self._positions))
-        if self._returns_list:
-            return [
-                CompiledDAGFuture(self, execution, position, loop) for position in self._positions
-            ]
-        return CompiledDAGFuture(self, execution, 0, loop)
+            self._count(quota, futures)
+        return futures
 
-    def _check_quota(self, quota: Quota) -> None:
+    def _check_room(self, quota: Quota) -> None:
         self._live.raise_if_closed()
         quota.check_room()
+
+    def _count(self, quota: Quota, outputs: Any) -> None:
+        for output in outputs if self._returns_list else [outputs]:
+            output._claim = quota.claim(output._execution.index, output._position)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
         """Start an execution, and return one future for its value, or its list of values."""

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ray_asyncdag._native import Execution
+from ray_asyncdag.runtime.driver.quota import Claim
 
 if TYPE_CHECKING:
     from ray_asyncdag.runtime.driver.graph import CompiledDAG
@@ -14,9 +15,11 @@ class Output:
     _execution: Execution
     _position: int
 
-    def __del__(self) -> None:
-        if (quota := self._graph._quota) is not None:
-            quota.release(self._execution.index, self._position)
+    _claim: Claim | None = None
+
+    # Replaces Ray's finalizer with a builtin: Python ignores a Ctrl-C that lands in Python code
+    # run by a finalizer, and there would be one for every result.
+    __del__ = staticmethod(tuple)
 
     def __repr__(self) -> str:
         channel = self._position if self._graph._returns_list else None

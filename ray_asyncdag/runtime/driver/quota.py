@@ -8,6 +8,8 @@ from ray_asyncdag.runtime.options import Options
 
 
 class Quota:
+    """Finalizers change it too, so it takes no lock and iterates only over copies."""
+
     def __init__(self, options: Options) -> None:
         self._most_unfetched = options.max_inflight_executions or math.inf
         self._most_buffered = options.max_buffered_results or math.inf
@@ -29,11 +31,11 @@ class Quota:
                 "for room instead."
             )
 
-    def open(self, execution: int, outputs: int) -> None:
-        self._unfetched[execution] = set(range(outputs))
+    def claim(self, execution: int, output: int) -> "Claim":
+        self._unfetched.setdefault(execution, set()).add(output)
+        return Claim(self, execution, output)
 
-    def check_get(self, execution: int) -> None:
-        """In Ray, getting one execution first moves all earlier ones to a buffer."""
+    def check_buffer(self, execution: int) -> None:
         if execution in self._unfetched and self._most_buffered < math.inf:
             buffered = len(self._buffered) + sum(i < execution for i in list(self._unfetched))
             if buffered >= self._most_buffered:
@@ -44,18 +46,36 @@ class Quota:
                     "_max_buffered_results."
                 )
 
-    def fetch_through(self, execution: int) -> None:
-        while execution in self._unfetched:
-            self.fetch(min(self._unfetched.copy(), default=execution))
-
-    def fetch(self, execution: int) -> None:
-        if outputs := self._unfetched.pop(execution, None):
-            self._buffered[execution] = outputs
+    def fetch(self, execution: int, with_earlier: bool) -> None:
+        for index in list(self._unfetched) if with_earlier else [execution]:
+            if index > execution:
+                break
+            if outputs := self._unfetched.pop(index, None):
+                self._buffered[index] = outputs
 
     def release(self, execution: int, output: int) -> None:
-        """The output was read or dropped. This runs in finalizers, so it takes no lock."""
         for executions in (self._unfetched, self._buffered):
             if (outputs := executions.get(execution)) is not None:
                 outputs.discard(output)
                 if not outputs:
                     executions.pop(execution, None)
+
+
+class Claim:
+    """One output's share of the quota, until it is read or dropped."""
+
+    __slots__ = ("_execution", "_output", "_quota")
+
+    def __init__(self, quota: Quota, execution: int, output: int) -> None:
+        self._quota, self._execution, self._output = quota, execution, output
+
+    def check_get(self) -> None:
+        self._quota.check_buffer(self._execution)
+
+    def read(self, with_earlier: bool) -> None:
+        """In Ray, a blocking get first moves all earlier executions to a buffer."""
+        self._quota.fetch(self._execution, with_earlier)
+        self._quota.release(self._execution, self._output)
+
+    def __del__(self) -> None:
+        self._quota.release(self._execution, self._output)

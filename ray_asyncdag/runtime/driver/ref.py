@@ -7,8 +7,9 @@ from ray.experimental import compiled_dag_ref
 
 from ray_asyncdag._native import NO_VALUE, Execution
 from ray_asyncdag._ray import serialization
-from ray_asyncdag.runtime import failures, options
+from ray_asyncdag.runtime import failures
 from ray_asyncdag.runtime.driver.output import Output
+from ray_asyncdag.runtime.options import seconds
 
 if TYPE_CHECKING:
     from ray_asyncdag.runtime.driver.graph import CompiledDAG
@@ -24,22 +25,15 @@ class CompiledDAGRef(Output, compiled_dag_ref.CompiledDAGRef):
 
     def get(self, timeout: float | None = None) -> Any:
         """Wait for the value. A timeout of 0 only looks, and -1 has no limit."""
-        graph = self._graph
-        timeout = graph._get_timeout if timeout is None else options.seconds("timeout", timeout)
-        if graph._quota is not None:
-            self._count_get(timeout)
-            timeout = 0.0
+        timeout = self._graph._get_timeout if timeout is None else seconds("timeout", timeout)
+        if (claim := self._claim) is not None:
+            claim.check_get()
+            if not self._execution.wait(self._position, timeout):
+                self._time_out(timeout)
+            claim.read(with_earlier=True)
+            self._claim = None
         value = self._execution.get(self._position, timeout)
         return self._get_slowly(timeout) if value is NO_VALUE else value
-
-    def _count_get(self, timeout: float | None) -> None:
-        quota, index = self._graph._quota, self._execution.index
-        assert quota is not None
-        quota.check_get(index)
-        if not self._execution.wait(self._position, timeout):
-            self._time_out(timeout)
-        quota.fetch_through(index)
-        quota.release(index, self._position)
 
     def _get_slowly(self, timeout: float | None) -> Any:
         execution, position = self._execution, self._position

@@ -39,7 +39,7 @@ def budget_for(max_memory: int | None) -> shared_memory.Budget:
         return shared_memory.Budget(max_memory)
     budget = _default_budget.get(os.getpid())
     if budget is None:
-        budget = shared_memory.Budget(shared_memory.default_memory_limit())
+        budget = shared_memory.Budget(process.memory_of_container() // 2)
         _default_budget[os.getpid()] = budget
     return budget
 

@@ -91,15 +91,17 @@ class Session:
     ) -> None:
         blueprint = self._blueprint
         joining: dict[asyncio.Future[None], int] = {}
+        ends: list[asyncio.Future[Any]] = []
         try:
             for seat, share in blueprint.shares.items():
-                handle = blueprint.handles[seat]
                 if seat == blueprint.own_seat:
-                    ref = actors.call_at_once(handle, membership.join_own_graph, invitation, share)
+                    call = asyncio.to_thread(membership.join_own_graph, invitation, share)
+                    joining[asyncio.ensure_future(call)] = seat
                 else:
+                    handle = blueprint.handles[seat]
                     ref = actors.call_in_turn(handle, membership.join, invitation, share)
-                joining[asyncio.wrap_future(ref.future())] = seat
-            ends: list[asyncio.Future[Any]] = [asyncio.gather(*joining), serving]
+                    joining[asyncio.wrap_future(ref.future())] = seat
+            ends = [asyncio.gather(*joining), serving]
             for timeout in (stalls.STALL_SECONDS, None):
                 done, _ = await asyncio.wait(
                     ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
@@ -114,8 +116,8 @@ class Session:
                     self._names([seat for call, seat in joining.items() if not call.done()]),
                 )
         finally:
-            for call in joining:
-                call.add_done_callback(lambda call: call.cancelled() or call.exception())
+            for future in [*joining, *ends[:1]]:
+                future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     def _names(self, seats: list[int]) -> str:
         return ", ".join(self._blueprint.plan.seat_names[seat] for seat in seats)
