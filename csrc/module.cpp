@@ -33,7 +33,7 @@ void bind_codec(nb::module_& module) {
     CodecHooks::get() = {
         hooks.attr("custom_reducers"), hooks.attr("describe_class"), hooks.attr("dump_class"),
         hooks.attr("load_class"),      hooks.attr("dump_value"),     hooks.attr("load_value"),
-        hooks.attr("describe_tensor"), hooks.attr("wrap_tensor"),    hooks.attr("new_tensor")};
+        hooks.attr("describe_tensor"), hooks.attr("gather_tensor"),    hooks.attr("load_tensor")};
   });
   module.def("is_plain_array", is_plain_array);
   module.def("has_definition", [](nb::type_object type) {
@@ -60,6 +60,12 @@ void bind_memory(nb::module_& module) {
     if (pidfd < 0) throw_errno("pidfd_open");
     return pidfd;
   });
+  module.def("pages_under", [](nb::handle object) {
+    const Lease& lease = Lease::of(object);
+    const Arena::Block& block = lease.memory->arena().block(lease.block);
+    return std::tuple(lease.memory, reinterpret_cast<std::uintptr_t>(lease.data), block.committed,
+                      block.trims);
+  });
   module.def("leases_in_process", Memory::leases_in_process);
   module.def("disown_all_memory", Memory::disown_all);
 
@@ -84,6 +90,7 @@ void bind_memory(nb::module_& module) {
              const Seat& seat = self.region().seat(index);
              return std::tuple(seat.execution.load(), seat.step.load(), seat.activity.load());
            })
+      .def_prop_ro("has_left", &Memory::has_left)
       .def_prop_ro("run_limit", [](Memory& self) { return self.region().run_limit(); })
       .def_prop_ro("limit", [](Memory& self) { return self.arena().limit(); })
       .def_prop_ro("leased_bytes", [](Memory& self) { return self.arena().leased_bytes(); })

@@ -23,7 +23,7 @@ class Scaler:
 
 async def main() -> None:
     ray_asyncdag.install()
-    ray.init(include_dashboard=False)
+    ray.init()
     double, negate = Scaler.remote(2), Scaler.remote(-1)
     with InputNode() as inp:
         dag = MultiOutputNode([double.scale.bind(inp), negate.scale.bind(inp)])

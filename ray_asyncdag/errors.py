@@ -35,6 +35,14 @@ class MultipleInputsError(ValueError, AssertionError):
     """A graph has more than one InputNode. Ray raises AssertionError for this."""
 
 
+class TransferError(RayError):
+    """A transfer failed half way. Its peers cannot be brought back in step, so the graph ends."""
+
+
+class IpcTrialError(RayError):
+    """Compile routes around this. Its args are the writer's seat, the reader's and the cause."""
+
+
 def rebuild(kind: type[_Error], args: tuple[object, ...], state: dict[str, object]) -> _Error:
     """Make an exception without calling its constructor, which may take other arguments."""
     error = kind.__new__(kind)

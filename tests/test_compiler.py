@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from ray.dag import ClassMethodNode, InputNode, MultiOutputNode
 
 from ray_asyncdag.compiler import discover
-from ray_asyncdag.compiler.passes import make_plan
+from ray_asyncdag.compiler.passes import finish_plan, read_dag
 from ray_asyncdag.compiler.plan import DRIVER, Done, Result, Signature, Start
+from ray_asyncdag.compiler.routing import Setting
 from ray_asyncdag.compiler.verify import verify
 
 
@@ -43,8 +44,8 @@ def b():
     return Unplaced("B")
 
 
-def plan_of(dag):
-    return make_plan(dag)[0]
+def plan_of(dag, **setting):
+    return finish_plan(read_dag(dag)[0], Setting(**setting))
 
 
 def test_plan_prints_each_actors_steps_and_edges(a, b):
@@ -110,7 +111,7 @@ def test_signature_counts_gaps_and_allows_unused_selectors(a):
 )
 def test_bad_graphs_are_refused_with_a_remedy(a, build, error, words):
     with InputNode() as inp, pytest.raises(error, match=words):
-        make_plan(build(a, inp))
+        plan_of(build(a, inp))
 
 
 def test_method_of_an_unstarted_actor_is_refused():
@@ -120,7 +121,7 @@ def test_method_of_an_unstarted_actor_is_refused():
             return value
 
     with InputNode() as inp, pytest.raises(ValueError, match=r"Actor\.remote"):
-        make_plan(Later.bind().f.bind(inp))
+        plan_of(Later.bind().f.bind(inp))
 
 
 def test_a_node_compiles_again_but_a_second_output_does_not(a):
@@ -128,7 +129,7 @@ def test_a_node_compiles_again_but_a_second_output_does_not(a):
         first, second = a.bind("f", inp), a.bind("g", inp)
     assert plan_of(first) == plan_of(first)
     with pytest.raises(ValueError, match="compiled more than once"):
-        make_plan(second)
+        plan_of(second)
     assert plan_of(first).outputs == (Result(0),)
 
 
@@ -138,7 +139,7 @@ def test_too_many_nodes_are_refused(a, monkeypatch):
         for _ in range(10):
             node = a.bind("f", node)
     with pytest.raises(ValueError, match="more than 10 nodes"):
-        make_plan(node)
+        plan_of(node)
 
 
 def test_a_deep_graph_needs_no_recursion(a, b):

@@ -114,18 +114,11 @@ class Decoder {
   }
 
   nb::object tensor() {
-    const CodecHooks& hooks = CodecHooks::get();
     const nb::object form = item();
     const Payload bytes = payload(kSmallestSharedText);
-    if (bytes.lease && Lease::of(bytes.lease).writable) {
-      return call(hooks.wrap_tensor, view_of(bytes), form);
-    }
-    const nb::object parts = call(hooks.new_tensor, form);
-    if (bytes.size > 0) {
-      copy_bytes(reinterpret_cast<char*>(nb::cast<std::uintptr_t>(parts[1])), bytes.data,
-                 bytes.size);
-    }
-    return parts[0];
+    const nb::int_ address(reinterpret_cast<std::uintptr_t>(bytes.data));
+    const nb::object view = bytes.lease ? view_of(bytes) : nb::none();
+    return call(CodecHooks::get().load_tensor, form, address, view);
   }
 
   nb::object list(std::size_t index) {

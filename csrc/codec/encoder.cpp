@@ -10,11 +10,14 @@
 
 namespace asyncdag {
 
-void Draft::Buffer::copy_to(char* destination) const {
+void Draft::Buffer::copy_to(char* destination, nb::handle lease) const {
   if (data) {
     copy_bytes(destination, data, size);
-  } else {
+  } else if (is_plain_array(owner)) {
     pack_array(owner, destination);
+  } else {
+    const nb::int_ address(reinterpret_cast<std::uintptr_t>(destination));
+    call(CodecHooks::get().gather_tensor, owner, address, lease);
   }
 }
 
@@ -23,7 +26,7 @@ namespace {
 // Methods that return bool give false for a value that needs pickle.
 class Encoder {
  public:
-  Encoder(Memory& memory, Draft& draft) : memory_(memory), draft_(draft), stream_(draft.stream) {}
+  Encoder(Memory& memory, nb::handle landing, Draft& draft) : memory_(memory), landing_(landing), draft_(draft), stream_(draft.stream) {}
 
   bool item(PyObject* value, Tag text_tag = Tag::kStr) {
     PyTypeObject* type = Py_TYPE(value);
@@ -135,7 +138,7 @@ class Encoder {
       draft_.buffers.push_back(std::move(buffer));
     } else {
       stream_.append(size, '\0');
-      buffer.copy_to(stream_.data() + stream_.size() - size);
+      buffer.copy_to(stream_.data() + stream_.size() - size, nb::none());
     }
   }
 
@@ -240,17 +243,18 @@ class Encoder {
   }
 
   bool tensor(PyObject* value) {
-    const nb::object parts = call(CodecHooks::get().describe_tensor, nb::handle(value));
+    const nb::object parts = call(CodecHooks::get().describe_tensor, nb::handle(value), landing_);
     if (parts.is_none()) return false;
-    const nb::object dense = parts[0], form = parts[3];
+    const nb::object form = parts[0];
     const auto size = nb::cast<std::size_t>(parts[2]);
     const auto* data = reinterpret_cast<const char*>(nb::cast<std::uintptr_t>(parts[1]));
     tag(Tag::kTensor);
     if (!item(form.ptr())) return false;
-    return payload(size ? data : "", size, dense, kSmallestSharedText, true), true;
+    return payload(size ? data : "", size, value, kSmallestSharedText, true), true;
   }
 
   Memory& memory_;
+  nb::handle landing_;
   Draft& draft_;
   std::string& stream_;
   std::optional<Memo> memo_;
@@ -259,12 +263,12 @@ class Encoder {
 
 }  // namespace
 
-void encode(nb::handle value, Memory& memory, Draft& draft) {
-  if (Encoder(memory, draft).item(value.ptr())) return;
+void encode(nb::handle value, Memory& memory, nb::handle landing, Draft& draft) {
+  if (Encoder(memory, landing, draft).item(value.ptr())) return;
   draft.stream.clear();
   draft.buffers.clear();
   draft.classes.clear();
-  Encoder(memory, draft).pickled(value);
+  Encoder(memory, landing, draft).pickled(value);
 }
 
 }  // namespace asyncdag

@@ -9,7 +9,7 @@ struct CodecHooks {
   nb::object custom_reducers;  // A tuple of dicts keyed by class.
   nb::object describe_class, dump_class, load_class;
   nb::object dump_value, load_value;
-  nb::object describe_tensor, wrap_tensor, new_tensor;
+  nb::object describe_tensor, gather_tensor, load_tensor;
 
   static CodecHooks& get() {
     static auto* hooks = new CodecHooks;

@@ -77,13 +77,14 @@ class Cursor {
 
 struct Draft {
   struct Buffer {
-    const char* data;  // Null if `owner` is an array with gaps.
+    const char* data;  // Null if `owner` is an array or tensor that has to be gathered.
     std::size_t size;
     nb::object owner;  // The Lease, if `is_leased`.
     bool is_leased;
     bool wants_writing;
 
-    void copy_to(char* destination) const;
+    // `lease` is the block that `destination` lies in, or None.
+    void copy_to(char* destination, nb::handle lease) const;
   };
 
   std::string stream;
@@ -125,7 +126,7 @@ struct Received {
 };
 
 // The draft keeps no reference to the value, only to the owners of its buffers.
-void encode(nb::handle value, Memory& memory, Draft& draft);
+void encode(nb::handle value, Memory& memory, nb::handle landing, Draft& draft);
 // Makes new objects each time, so it can be repeated after an interruption.
 nb::object decode(const Received& message);
 

@@ -93,6 +93,7 @@ bool Arena::trim_one() {
     const std::uint64_t position = block(id).position;
     const std::uint64_t committed = std::exchange(block(id).committed, 0);
     punch(position, position + committed);
+    ++block(id).trims;
     shared_.committed_bytes.fetch_sub(committed);
     budget_.committed.fetch_sub(committed);
     push(shared_.cold[size_class], id);

@@ -57,6 +57,7 @@ class Arena {
     std::uint64_t position;
     std::uint64_t committed;
     std::uint64_t size;
+    std::uint64_t trims;  // A GPU that has pinned its pages must do so again when this changes.
   };
 
   Arena(const Descriptor& file, Shared& shared, Budget& budget)

@@ -46,7 +46,7 @@ Outbox::Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spe
     : memory_(memory),
       ring_(memory.region().ring(spec.ring)),
       ring_index_(spec.ring),
-      has_one_consumer_(spec.has_one_consumer) {
+      has_one_consumer_(spec.has_one_consumer), landing_(spec.landing) {
   for (const std::uint32_t seat : spec.readers) readers_.push_back(doorbells.of(seat));
 }
 
@@ -65,7 +65,7 @@ bool Outbox::prepare(Draft& draft, Claim claim) {
     if (can_send_in_place(buffer)) continue;
     nb::object block = memory_.allocate(buffer.size, claim);
     if (!block) return false;
-    buffer.copy_to(Lease::of(block).data);
+    buffer.copy_to(Lease::of(block).data, block);
     buffer.data = Lease::of(block).data;
     buffer.owner = std::move(block);
     buffer.is_leased = true;
@@ -88,7 +88,7 @@ void Outbox::snapshot(Draft& draft) const {
   for (Draft::Buffer& buffer : draft.buffers) {
     if (can_send_in_place(buffer)) continue;
     nb::object copy = owned(PyBytes_FromStringAndSize(nullptr, buffer.size));
-    buffer.copy_to(PyBytes_AS_STRING(copy.ptr()));
+    buffer.copy_to(PyBytes_AS_STRING(copy.ptr()), nb::none());
     buffer.data = PyBytes_AS_STRING(copy.ptr());
     buffer.owner = std::move(copy);
     buffer.is_leased = false;

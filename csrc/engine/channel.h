@@ -24,6 +24,7 @@ struct OutboxSpec {
   std::uint32_t ring;
   std::vector<std::uint32_t> readers;
   bool has_one_consumer;  // Only then may a tensor be handed over without a copy.
+  nb::object landing;  // The device that `with_tensor_transport` names, or None.
 };
 
 class Outbox {
@@ -32,6 +33,9 @@ class Outbox {
 
   std::uint32_t ring_index() const { return ring_index_; }
 
+  void encode(nb::handle value, Draft& draft) const {
+    asyncdag::encode(value, memory_, landing_, draft);
+  }
   // Moves the draft's payloads into the arena. False means that memory is short; call again.
   // Drop the value first: a writable block that nothing else refers to is sent without a copy.
   bool prepare(Draft& draft, Claim claim);
@@ -49,6 +53,7 @@ class Outbox {
   std::uint32_t ring_index_;
   std::vector<Doorbell> readers_;
   bool has_one_consumer_;
+  nb::object landing_;
   std::unordered_set<std::uint64_t> classes_sent_;
 };
 

@@ -84,7 +84,7 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dr
                              : nb::isinstance<nb::str>(input.selector)
                                  ? nb::object(kwargs[input.selector])
                                  : nb::object(args[nb::cast<std::size_t>(input.selector)]);
-    encode(value, *connection->memory, drafts[i]);
+    connection->inputs[i].encode(value, drafts[i]);
     bytes += drafts[i].size();
   }
   for (std::size_t i = 0; i < drafts.size(); ++i) {

@@ -8,10 +8,6 @@ namespace {
 // executions queued behind one that failed wait less, since they will probably fail too.
 constexpr Nanos kMemoryGrace = 500 * kMillisecond, kRepeatedMemoryGrace = 100 * kMillisecond;
 
-struct Unlock {
-  void operator()(ActorLock* lock) const { lock->release(); }
-};
-
 }  // namespace
 
 Program::Program(std::shared_ptr<Memory> memory,
@@ -52,12 +48,15 @@ void Program::show(Activity activity) {
 }
 
 Program::State Program::advance() {
+  HeldLock held;
   for (;;) {
     if (phase_ == Phase::kInMethod) return State::kSuspended;
     if (is_over()) return State::kOver;
     if (phase_ == Phase::kGathering) {
       if (!gather()) return State::kStuck;
-      run_step();
+      run_step(held);
+      // Not before the result is copied, because a plain call could change what was returned.
+      if (!step().leaves_lock_held) held.reset();
       continue;
     }
     if (!send()) return State::kShortOfMemory;
@@ -81,14 +80,12 @@ bool Program::gather() {
   return true;
 }
 
-void Program::run_step() {
-  // Held until the result is copied, because a plain call could change what the method returned.
-  std::unique_ptr<ActorLock, Unlock> held;
+void Program::run_step(HeldLock& held) {
   try {
     if (const Register* failure = load_arguments()) {
       pass_on(*failure);
     } else {
-      if (lock_) {
+      if (lock_ && step().takes_lock && !held) {
         show(Activity::kAwaitingLock);
         if (lock_->acquire([&] { return is_over(); })) held.reset(lock_.get());
       }
@@ -157,7 +154,7 @@ void Program::store(const StepSpec::Result& where, nb::handle value) {
   if (where.target) registers_[*where.target] = {nb::borrow(value), std::nullopt};
   if (!where.outbox) return;
   outgoing_.push_back({&outboxes_[*where.outbox], {}});
-  encode(value, *memory_, outgoing_.back().draft);
+  outgoing_.back().outbox->encode(value, outgoing_.back().draft);
 }
 
 void Program::resume(nb::object value) {
@@ -202,7 +199,7 @@ void Program::pass_on(Register failure) {
 
 Draft Program::draft_of(const Register& failure) {
   Draft draft;
-  encode(failure.value, *memory_, draft);
+  alarm_.encode(failure.value, draft);
   draft.flags |= kFailure;
   draft.failed_step = *failure.failed_step;
   return draft;
@@ -221,9 +218,14 @@ void Program::start_sending() {
   drop_arguments();
   phase_ = Phase::kSending;
   starving_since_ = 0;
-  if (is_over() || prepare_outgoing() || has_given_up()) return;
-  for (auto& [outbox, draft] : outgoing_) {
-    if (!draft.is_prepared) outbox->snapshot(draft);
+  try {
+    if (is_over() || prepare_outgoing() || has_given_up()) return;
+    for (auto& [outbox, draft] : outgoing_) {
+      if (!draft.is_prepared) outbox->snapshot(draft);
+    }
+  } catch (nb::python_error& error) {
+    // Copying from a GPU is where its earlier errors show.
+    return fail(error.value());
   }
   show(Activity::kAwaitingMemory);
   call(events_.attr("short_of_memory"));

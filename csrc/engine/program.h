@@ -29,6 +29,8 @@ struct StepSpec {
   std::vector<Result> results;
   std::optional<std::uint32_t> leaf_outbox;
   bool reaches_driver;
+  // A step that reads what the previous one returned may keep its lock, with no gap between.
+  bool takes_lock, leaves_lock_held;
 };
 
 struct ProgramSpec {
@@ -82,10 +84,15 @@ class Program {
     Draft draft;
   };
 
+  struct Unlock {
+    void operator()(ActorLock* lock) const { lock->release(); }
+  };
+  using HeldLock = std::unique_ptr<ActorLock, Unlock>;
+
   const StepSpec& step() const { return steps_[step_index_]; }
   void show(Activity activity);
   bool gather();
-  void run_step();
+  void run_step(HeldLock& held);
   const Register* load_arguments();
   PyObject* call_method();
   void drop_arguments();

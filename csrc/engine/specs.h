@@ -39,7 +39,7 @@ inline Shape read_shape(nb::handle object) {
 }
 
 inline OutboxSpec read_outbox(const Fields& outbox) {
-  return {outbox.get("ring"), outbox.numbers("readers"), outbox.get<bool>("has_one_consumer")};
+  return {outbox.get("ring"), outbox.numbers("readers"), outbox.get<bool>("has_one_consumer"), outbox.object("landing")};
 }
 
 inline DriverSpec read_driver_spec(nb::handle object) {
@@ -76,7 +76,7 @@ inline StepSpec read_step(const Fields& step) {
           step.numbers("last_uses"),
           step.each("results", read_result),
           step.maybe("leaf_outbox"),
-          step.get<bool>("reaches_driver")};
+          step.get<bool>("reaches_driver"), step.get<bool>("takes_lock"), step.get<bool>("leaves_lock_held")};
 }
 
 inline ProgramSpec read_program_spec(nb::handle object) {

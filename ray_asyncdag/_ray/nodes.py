@@ -38,3 +38,37 @@ def is_compiled_output(node: DAGNode) -> bool:
 
 def mark_compiled_output(node: DAGNode) -> None:
     vars(node)[_OUTPUT_MARK] = True
+
+
+def tensor_hint(node: DAGNode) -> dict[str, Any] | None:
+    """What `with_tensor_transport` was given, with a Communicator under "communicator"."""
+    hint = private(node, "_type_hint")
+    kind = type(hint).__name__
+    if kind not in ("AutoTransportType", "TorchTensorType"):
+        return None
+    is_auto = kind == "AutoTransportType"
+    return {
+        # Ray keeps "shm" under the name "auto", and a CPU communicator's edges use shared memory.
+        "transport": "auto"
+        if is_auto
+        else "shm"
+        if hint.transport != "accelerator"
+        else hint.transport,
+        "communicator": None if is_auto else hint.get_custom_communicator(),
+        "device": hint.device.value.replace("gpu", "cuda"),
+        "static_shape": bool(private(hint, "_static_shape")),
+        "direct_return": bool(private(hint, "_direct_return")),
+    }
+
+
+def collective_of(node: DAGNode) -> Any:
+    """The operation that all ranks' nodes share, or None for any other node."""
+    return vars(node).get("_collective_op")
+
+
+def describe_collective(operation: Any) -> tuple[Any, str, list[Any], Any]:
+    """Its kind, the name of its ReduceOp, its actors in rank order, and its Communicator."""
+    op = private(operation, "_op")
+    kind = type(op).__name__.removesuffix("Op").lower()
+    reduction = "" if kind == "allgather" else op.reduceOp.name
+    return kind, reduction, operation.actor_handles, operation.type_hint.get_custom_communicator()

@@ -18,8 +18,8 @@ def set_up() -> None:
         dump_value=pickling.dump,
         load_value=pickling.load,
         describe_tensor=tensors.describe,
-        wrap_tensor=tensors.wrap,
-        new_tensor=tensors.new,
+        gather_tensor=tensors.gather,
+        load_tensor=tensors.load,
     )
     _native.set_codec_hooks(hooks)
     serialization.register_ray_reducers()

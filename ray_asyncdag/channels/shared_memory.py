@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
+import ray
+
 from ray_asyncdag import _native
 
 _SECRET_BYTES = 32
@@ -53,6 +55,12 @@ class Budget:
 
     def __del__(self) -> None:
         self.file.close()
+
+
+def host_key() -> str:
+    """Equal for processes that can hand memory to each other and belong to one Ray node."""
+    network = os.stat("/proc/self/ns/net").st_ino
+    return f"{ray.get_runtime_context().get_node_id()}:{network}"
 
 
 @dataclass(frozen=True)

@@ -1,44 +1,58 @@
-"""CPU torch tensors as raw bytes. Nothing imports torch until a tensor arrives."""
+"""Torch tensors as raw bytes in host memory. Nothing imports torch until a tensor arrives."""
 
+import ctypes
 import sys
 from typing import TYPE_CHECKING, Any
+
+from ray_asyncdag import _native
+from ray_asyncdag.channels import pinning
+from ray_asyncdag.channels.devices import own_gpu
 
 if TYPE_CHECKING:
     import torch
 
-# The dtype's name, shape, strides and requires_grad.
-Form = tuple[str, tuple[int, ...], tuple[int, ...], bool]
+# The dtype's name, shape, strides, requires_grad, and the device to land on.
+Form = tuple[str, tuple[int, ...], tuple[int, ...], bool, str]
 
 
 def is_plain(value: Any) -> bool:
     """Whether bytes and a Form say all there is to say about it."""
-    torch = sys.modules.get("torch")
+    torch: Any = sys.modules.get("torch")
     return (
         type(value) is getattr(torch, "Tensor", None)
-        and value.is_cpu
-        and value.layout is torch.strided  # type: ignore[union-attr]
+        and (value.is_cpu or value.is_cuda)
+        and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested or vars(value))
     )
 
 
-def describe(tensor: "torch.Tensor") -> tuple["torch.Tensor", int, int, Form] | None:
-    """A tensor that owns the bytes without gaps, their address and size, and the Form."""
+def dtype_name(tensor: "torch.Tensor") -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def describe(tensor: "torch.Tensor", landing: str | None) -> tuple[Form, int, int] | None:
+    """The Form, the address of the bytes or 0 if they must be gathered, and their size.
+
+    `landing` is the `device` of `with_tensor_transport`, or None on an edge without it.
+    """
     if not is_plain(tensor):
         return None
-    dense = tensor
-    if tensor.is_conj() or tensor.is_neg() or not (tensor.is_contiguous() or _is_dense(tensor)):
-        dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    form = (
-        str(dense.dtype)[len("torch.") :],
-        (*dense.shape,),
-        dense.stride(),
-        tensor.requires_grad,
-    )
-    return dense, dense.data_ptr(), dense.nbytes, form
+    is_dense = _is_dense(tensor)
+    if landing is None:
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+    else:
+        device = tensor.device.type if landing == "default" else landing
+    strides = tensor.stride() if is_dense else _row_major_strides(tensor.shape)
+    requires_grad = tensor.requires_grad and landing is None
+    form = dtype_name(tensor), (*tensor.shape,), strides, requires_grad, device
+    is_in_place = is_dense and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    return form, tensor.data_ptr() if is_in_place else 0, tensor.nbytes
 
 
 def _is_dense(tensor: "torch.Tensor") -> bool:
-    """True for a transposed or channels-last tensor, whose layout is worth keeping."""
+    """Also true for a transposed or channels-last tensor, whose layout is worth keeping."""
+    if tensor.is_contiguous():
+        return True
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size != 1 and stride != expected:
@@ -47,23 +61,62 @@ def _is_dense(tensor: "torch.Tensor") -> bool:
     return True
 
 
-def wrap(buffer: memoryview, form: Form) -> "torch.Tensor":
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.append(strides[-1] * size)
+    return tuple(reversed(strides))
+
+
+def _over(
+    buffer: Any, dtype: "torch.dtype", shape: tuple[int, ...], strides: tuple[int, ...]
+) -> "torch.Tensor":
     import torch
 
-    dtype, shape, strides, requires_grad = form
-    tensor = torch.frombuffer(buffer, dtype=getattr(torch, dtype))
-    if len(shape) != 1:
-        # Unlike view(), this leaves a tensor that autograd does not take for a view of another.
-        tensor.as_strided_(shape, strides)
+    tensor = torch.frombuffer(buffer, dtype=dtype)
+    # Unlike view(), this leaves a tensor that autograd does not take for a view of another.
+    return tensor if len(shape) == 1 else tensor.as_strided_(shape, strides)
+
+
+def _bytes_at(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
+def gather(tensor: "torch.Tensor", address: int, lease: _native.Lease | None) -> None:
+    """Copies from a GPU, or from memory with gaps, and returns once that is done."""
+    if lease is None:
+        # Outside a block the address may be misaligned.
+        staged = _gathered(tensor, bytearray(tensor.nbytes))
+        ctypes.memmove(address, staged.data_ptr(), tensor.nbytes)
+        return
+    if tensor.is_cuda:
+        pinning.pin(lease)
+    _gathered(tensor, _bytes_at(address, tensor.nbytes))
+
+
+def _gathered(tensor: "torch.Tensor", buffer: Any) -> "torch.Tensor":
+    strides = tensor.stride() if _is_dense(tensor) else _row_major_strides(tensor.shape)
+    return _over(buffer, tensor.dtype, tensor.shape, strides).copy_(tensor.detach())
+
+
+def load(form: Form, address: int, view: memoryview | None) -> "torch.Tensor":
+    """`view` covers the bytes if they lie in a block, and is writable if that is ours alone."""
+    import torch
+
+    name, shape, strides, requires_grad, device = form
+    dtype = getattr(torch, name)
+    if view is not None and device != "cpu":
+        pinning.pin(view.obj)
+        tensor = _over(_bytes_at(address, len(view)), dtype, shape, strides).to(_device(device))
+    elif view is not None and not view.readonly:
+        tensor = _over(view, dtype, shape, strides)
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
+        if device != "cpu":
+            tensor = tensor.to(_device(device))
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def new(form: Form) -> tuple["torch.Tensor", int]:
-    """An empty tensor, and the address that its bytes go to."""
-    import torch
-
-    dtype, shape, strides, requires_grad = form
-    tensor = torch.empty_strided(
-        shape, strides, dtype=getattr(torch, dtype), device="cpu", requires_grad=requires_grad
-    )
-    return tensor, tensor.data_ptr()
+def _device(name: str) -> "str | torch.device":
+    return own_gpu.device() if name == "cuda" else name

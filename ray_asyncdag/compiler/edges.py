@@ -18,10 +18,17 @@ def connect(plan: Plan) -> Plan:
     for value in plan.outputs:
         consumers[value].append(DRIVER)
     for step in plan.steps:
-        if is_read.isdisjoint(step.results()):
+        if step.reports_to_driver and is_read.isdisjoint(step.results()):
             consumers[Done(step.id)].append(DRIVER)
     edges = tuple(
-        Edge(index, value, plan.writer_of(value), tuple(sorted(set(seats))), len(seats))
+        Edge(
+            index,
+            value,
+            plan.writer_of(value),
+            tuple(sorted(set(seats))),
+            len(seats),
+            plan.hints.get(value),
+        )
         for index, (value, seats) in enumerate(consumers.items())
     )
     return replace(plan, edges=edges)

@@ -1,18 +1,23 @@
-"""The compiler's passes, in order."""
+"""The compiler's passes, in order. Between the two halves, the runtime surveys the actors."""
 
 from ray.dag import DAGNode
 
 from ray_asyncdag.compiler.discover import discover
 from ray_asyncdag.compiler.edges import connect
 from ray_asyncdag.compiler.plan import Bindings, Plan
+from ray_asyncdag.compiler.routing import Setting
 from ray_asyncdag.compiler.schedule import schedule
+from ray_asyncdag.compiler.transfers import add_transfers
 from ray_asyncdag.compiler.translate import translate
 from ray_asyncdag.compiler.verify import verify
 
 
-def make_plan(dag: DAGNode) -> tuple[Plan, Bindings]:
+def read_dag(dag: DAGNode) -> tuple[Plan, Bindings]:
     nodes = discover(dag)
-    plan, bindings = translate(dag, nodes, schedule(nodes))
-    plan = connect(plan)
+    return translate(dag, nodes, schedule(nodes))
+
+
+def finish_plan(plan: Plan, setting: Setting) -> Plan:
+    plan = connect(add_transfers(plan, setting))
     verify(plan)
-    return plan, bindings
+    return plan

@@ -1,8 +1,10 @@
 """The Plan: what every process of a graph does, as plain data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from ray_asyncdag.compiler.tensor_plan import Action, Group, Route, TensorHint, Transmit
 
 # Each process has a seat: the driver's is 0, and actors follow in order of first use.
 DRIVER = 0
@@ -80,6 +82,8 @@ class Step:
     keywords: tuple[str, ...] = ()
     num_returns: int = 1
     awaits_start: bool = False
+    # What the engine does in this step, if it is not a call of the actor's method.
+    action: Action | None = None
 
     def passed_values(self) -> Iterator[Value]:
         for operand in self.operands:
@@ -93,6 +97,11 @@ class Step:
         """Each value that must exist before the step can run, once."""
         values = [value for value in self.passed_values() if not isinstance(value, Constant)]
         return list(dict.fromkeys([Start(), *values] if self.awaits_start else values))
+
+    @property
+    def reports_to_driver(self) -> bool:
+        """A transmit reads no ring, and its readers report for it."""
+        return not isinstance(self.action, Transmit)
 
     def results(self) -> list[Result]:
         return [Result(self.id, index) for index in range(self.num_returns)]
@@ -113,6 +122,7 @@ class Edge:
     readers: tuple[int, ...]
     # How many steps and outputs decode it, across all readers.
     consumers: int
+    hint: TensorHint | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +144,9 @@ class Plan:
     outputs: tuple[Value, ...]
     returns_list: bool
     edges: tuple[Edge, ...] = ()
+    hints: dict[Value, TensorHint] = field(default_factory=dict)
+    routes: tuple[Route, ...] = ()
+    groups: tuple[Group, ...] = ()
 
     @property
     def actor_seats(self) -> range:
@@ -159,6 +172,11 @@ class Plan:
         for edge in self.edges:
             readers = ", ".join(self.seat_names[seat] for seat in edge.readers)
             lines.append(f"  {edge.value}: {self.seat_names[edge.writer]} -> {readers}")
+        if self.routes:
+            lines.append("tensors:")
+        for route in self.routes:
+            readers = ", ".join(self.seat_names[seat] for seat in route.readers)
+            lines.append(f"  {route.source} -> {readers}: {route.channel}, because {route.reason}")
         lines.append(f"outputs: {', '.join(map(str, self.outputs))}")
         return "\n".join(lines)
 
@@ -169,3 +187,11 @@ class Bindings:
 
     actors: dict[int, Any]
     constants: list[Any]
+    communicators: list[Any] = field(default_factory=list)
+
+    def number_of(self, communicator: Any) -> int | None:
+        if communicator is None:
+            return None
+        if not any(known is communicator for known in self.communicators):
+            self.communicators.append(communicator)
+        return [known is communicator for known in self.communicators].index(True)

@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
-from ray.dag.collective_node import CollectiveOutputNode
 
 from ray_asyncdag._ray import actors
 from ray_asyncdag._ray import nodes as ray_nodes
@@ -21,6 +20,7 @@ from ray_asyncdag.compiler.plan import (
     Step,
     Value,
 )
+from ray_asyncdag.compiler.tensor_plan import Collective, TensorHint
 
 MOST_ACTORS = 4096
 
@@ -40,7 +40,7 @@ def translate(
             "Split it into several graphs."
         )
     names = _seat_names(list(bindings.actors.values()))
-    return Plan(signature, names, steps, outputs, returns_list), bindings
+    return Plan(signature, names, steps, outputs, returns_list, hints=translator.hints), bindings
 
 
 def _seat_names(handles: list[Any]) -> tuple[str, ...]:
@@ -82,25 +82,37 @@ class _Translator:
         self._step_ids = {call: index for index, call in enumerate(calls)}
         self._seats: dict[str, int] = {}
         self._constants: dict[int, Constant] = {}
+        self._collectives: dict[object, Collective] = {}
+        self.hints: dict[Value, TensorHint] = {}
 
     def step(self, call: ClassMethodNode) -> Step:
-        if isinstance(call, CollectiveOutputNode):
-            raise NotImplementedError(
-                "ray_asyncdag does not compile collective nodes. Call torch.distributed inside "
-                'the methods, and compile with on_error="stop".'
-            )
         kwargs = call.get_kwargs()
         arguments = [*call.get_args(), *kwargs.values()]
         may_nest = _may_nest(call)
         operands = tuple(self._operand(argument, may_nest) for argument in arguments)
+        collective = self._collective(call)
         return Step(
             id=self._step_ids[call],
             seat=self._seat(ray_nodes.actor_of(call)),
-            method=call.get_method_name(),
+            method=collective.kind if collective else call.get_method_name(),
             operands=operands,
             keywords=tuple(kwargs),
-            num_returns=max(call.num_returns, 1),
+            num_returns=len(operands) if collective else max(call.num_returns, 1),
+            action=collective,
         )
+
+    def _collective(self, call: ClassMethodNode) -> Collective | None:
+        operation = ray_nodes.collective_of(call)
+        if operation is not None and operation not in self._collectives:
+            kind, op, handles, communicator = ray_nodes.describe_collective(operation)
+            self._collectives[operation] = Collective(
+                len(self._collectives),
+                kind,
+                op,
+                tuple(map(self._seat, handles)),
+                self.bindings.number_of(communicator),
+            )
+        return self._collectives.get(operation)
 
     def output(self, argument: object) -> Value:
         operand = self._operand(argument, may_nest=True)
@@ -132,6 +144,13 @@ class _Translator:
         return self._constants[id(value)]
 
     def _value(self, node: Any) -> Value:
+        value = self._value_of(node)
+        if hint := ray_nodes.tensor_hint(node):
+            hint["communicator"] = self.bindings.number_of(hint["communicator"])
+            self.hints[value] = TensorHint(**hint)
+        return value
+
+    def _value_of(self, node: Any) -> Value:
         if isinstance(node, InputNode):
             return Argument(0)
         if isinstance(node, InputAttributeNode):

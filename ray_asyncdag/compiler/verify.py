@@ -4,7 +4,10 @@ Writers never wait, so a plan is free of deadlock if its steps have one order in
 after all that it reads. Rings are safe if every step is held back by the driver and reported to it.
 """
 
+import itertools
+
 from ray_asyncdag.compiler.plan import DRIVER, Done, Plan, Result, Step, Value
+from ray_asyncdag.compiler.tensor_plan import Receive, Reduce, Transmit
 
 
 def verify(plan: Plan) -> None:
@@ -25,12 +28,32 @@ def verify(plan: Plan) -> None:
     for value, seats in readers.items():
         if any(seat != DRIVER and value not in read_by_seat[seat] for seat in seats):
             raise ValueError(f"The graph would overrun a ring: a reader never takes {value}.")
+    _check_transfers(plan)
     for step in plan.steps:
-        if not any(
+        if step.reports_to_driver and not any(
             value in readers or value in read_by_seat[step.seat]
             for value in (*step.results(), Done(step.id))
         ):
             raise _refusal(plan, step.id, "never reports to the driver")
+
+
+def _check_transfers(plan: Plan) -> None:
+    """Transfers do block, so all parts of each must stand together in the one order."""
+    parts = [
+        (step, step.action)
+        for step in plan.steps
+        if isinstance(step.action, Transmit | Receive | Reduce)
+    ]
+    for _, together in itertools.groupby(parts, key=lambda part: part[1].transfer):
+        steps, actions = zip(*together, strict=True)
+        first = actions[0]
+        if isinstance(first, Transmit):
+            expected = [steps[0].seat]
+            expected += (plan.groups[leg.group].seats[r] for leg in first.legs for r in leg.readers)
+        else:
+            expected = [*first.collective.seats] if isinstance(first, Reduce) else []
+        if sorted(step.seat for step in steps) != sorted(expected):
+            raise _refusal(plan, steps[0].id, "starts a transfer that its peers do not join")
 
 
 def _check_read(plan: Plan, step: Step, value: Value, readers: set[int]) -> None:

@@ -1,11 +1,14 @@
 """Threads that do a graph's slow work off the hot path, and exist only while there is some."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 import logging
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 logger = logging.getLogger("ray_asyncdag")
 
@@ -33,6 +36,28 @@ class BackgroundLoop:
             self._coroutines += 1
             self._loop.call_soon_threadsafe(self._start, coroutine, context=contextvars.Context())
             return self._loop
+
+    def run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+        """Waits for the coroutine, and cancels it if that wait is interrupted."""
+        outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+        is_over = asyncio.Event()
+
+        async def run_to_outcome() -> None:
+            task = asyncio.create_task(coroutine)
+            task.add_done_callback(lambda _: is_over.set())
+            await is_over.wait()
+            await cancel_all([task])
+            if not task.cancelled():
+                if error := task.exception():
+                    outcome.set_exception(error)
+                else:
+                    outcome.set_result(task.result())
+
+        loop = self.spawn(run_to_outcome())
+        try:
+            return outcome.result()
+        finally:
+            call_on(loop, is_over.set)
 
     def is_current(self) -> bool:
         return threading.current_thread().name == self._name

@@ -18,6 +18,8 @@ from ray_asyncdag import _native
 class Signal(enum.Enum):
     # From the driver.
     CLOSE = b"c"
+    # Like CLOSE, after a death or a crash: transfers that are under way will never end.
+    ABORT = b"a"
     # From an actor.
     IDLE = b"i"
     STOPPED = b"s"

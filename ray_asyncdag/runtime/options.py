@@ -19,7 +19,7 @@ _RAY_OPTIONS = (
     "_overlap_gpu_communication",
     "_default_communicator",
 )
-_OUR_OPTIONS = ("max_memory", "independent_outputs", "on_error", "restart")
+_OUR_OPTIONS = ("max_memory", "independent_outputs", "on_error", "restart", "tensor_backend")
 
 # A DAGContext field at Ray's default counts as unset, unless its variable is set.
 _RAY_DEFAULTS = {
@@ -49,6 +49,7 @@ class Options:
     independent_outputs: bool
     on_error: Literal["continue", "stop"]
     restart: bool
+    tensor_backend: Literal["nccl", "gloo"]
 
 
 def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
@@ -64,9 +65,6 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
     _count(*chosen("_buffer_size_bytes"))
     _flag("enable_asyncio", given.get("enable_asyncio"))
     max_memory = _count("max_memory", given.get("max_memory"), _SMALLEST_MEMORY)
-    on_error = given.get("on_error", "continue")
-    if on_error not in ("continue", "stop"):
-        raise ValueError(f'on_error must be "continue" or "stop", not {on_error!r}.')
     return Options(
         submit_timeout=seconds(*chosen("_submit_timeout")),
         get_timeout=seconds(*chosen("get_timeout")),
@@ -76,7 +74,8 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
         default_communicator=_communicator(given.get("_default_communicator", "create")),
         max_memory=max_memory and min(max_memory, _LARGEST_MEMORY),
         independent_outputs=_flag("independent_outputs", given.get("independent_outputs")),
-        on_error=on_error,
+        on_error=_one_of("on_error", given.get("on_error"), "continue", "stop"),
+        tensor_backend=_one_of("tensor_backend", given.get("tensor_backend"), "nccl", "gloo"),
         restart=_flag("restart", given.get("restart")),
     )
 
@@ -122,6 +121,12 @@ def _count(name: str, value: Any, smallest: int = 1) -> int | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < smallest:
         raise ValueError(f"{name} must be an integer of at least {smallest}, not {value!r}.")
     return int(value)
+
+
+def _one_of(name: str, value: Any, default: str, other: str) -> Any:
+    if value not in (None, default, other):
+        raise ValueError(f'{name} must be "{default}" or "{other}", not {value!r}.')
+    return value or default
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -24,10 +24,13 @@ class OutboxSpec:
     ring: int
     readers: tuple[int, ...]
     has_one_consumer: bool
+    landing: str | None = None
 
     @staticmethod
     def of(edge: Edge) -> "OutboxSpec":
-        return OutboxSpec(edge.id, edge.readers, edge.consumers == 1)
+        return OutboxSpec(
+            edge.id, edge.readers, edge.consumers == 1, edge.hint.device if edge.hint else None
+        )
 
     @staticmethod
     def alarm(plan: Plan, seat: int) -> "OutboxSpec":
@@ -80,6 +83,8 @@ class StepSpec:
     results: list[ResultSpec]
     leaf_outbox: int | None
     reaches_driver: bool
+    takes_lock: bool
+    leaves_lock_held: bool
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
-from ray_asyncdag.errors import GraphMemoryError
+from ray_asyncdag.errors import GraphMemoryError, TransferError
 from ray_asyncdag.runtime import failures
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.link import Link, Signal
@@ -21,6 +21,7 @@ class ProgramEvents:
         self._steps = {step.id: step for step in share.steps}
         self._memory = memory
         self._link = link
+        self.last_words = ""
         self._held_refs: list[HeldRefs] = []
         self._refs_lock = threading.Lock()
 
@@ -48,7 +49,17 @@ class ProgramEvents:
             self._link.finish_sending()
             this_actor.end()
             return None
+        if isinstance(error, TransferError):
+            self.crash(f"{self._name_of(step)} failed: {error}")
+            return None
         return failures.describe(self._name_of(step), error)
+
+    def crash(self, reason: str) -> None:
+        """Ends the graph. The driver asks for the reason, unless it finds that an actor died."""
+        if not self._memory.has_left:
+            self.last_words = reason
+            self._memory.leave()
+            self._link.send(Signal.CRASHED)
 
     def stopped(self) -> None:
         self._link.send(Signal.STOPPED)

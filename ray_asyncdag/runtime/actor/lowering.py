@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Value
+from ray_asyncdag.compiler.tensor_plan import Announce, Transmit, Vote
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.specs import OutboxSpec, ProgramSpec, ReceiveSpec, ResultSpec, StepSpec
 
 Method = Callable[..., Any]
 
 
-def lower(share: Share, method_named: Callable[[str], Method], stops_on_error: bool) -> ProgramSpec:
+def lower(
+    share: Share, function_for: Callable[[Step], Method], stops_on_error: bool
+) -> ProgramSpec:
     inboxes = {edge.value: index for index, edge in enumerate(share.incoming)}
     outboxes = {edge.value: index for index, edge in enumerate(share.outgoing)}
     to_driver = {edge.value for edge in share.outgoing if DRIVER in edge.readers}
@@ -20,9 +23,17 @@ def lower(share: Share, method_named: Callable[[str], Method], stops_on_error: b
         value: index for index, value in enumerate([*share.constants, *last_reader])
     }
 
-    def lower_step(step: Step) -> StepSpec:
+    def reads_actors_state(step: Step | None) -> bool:
+        """Whether it follows a method at once to read what that returned, with no copy between."""
+        if step is None or share.tensors is None:
+            return False
+        if isinstance(step.action, Transmit):
+            return not share.tensors.copies_before_sending(step.action.legs[0].group)
+        return isinstance(step.action, Announce)
+
+    def lower_step(step: Step, following: Step | None) -> StepSpec:
         reads = step.reads()
-        function = method_named(step.method)
+        function = function_for(step)
         is_flat = not any(isinstance(operand, Nested) for operand in step.operands)
         return StepSpec(
             id=step.id,
@@ -42,10 +53,12 @@ def lower(share: Share, method_named: Callable[[str], Method], stops_on_error: b
             results=[ResultSpec(registers.get(v), outboxes.get(v)) for v in step.results()],
             leaf_outbox=outboxes.get(Done(step.id)),
             reaches_driver=not to_driver.isdisjoint([*step.results(), Done(step.id)]),
+            takes_lock=step.action is None or isinstance(step.action, Vote),
+            leaves_lock_held=reads_actors_state(following),
         )
 
     return ProgramSpec(
-        steps=[lower_step(step) for step in share.steps],
+        steps=[*map(lower_step, share.steps, [*share.steps[1:], None])],
         registers=[*share.constants.values(), *[None] * len(last_reader)],
         inboxes=[edge.id for edge in share.incoming],
         outboxes=[OutboxSpec.of(edge) for edge in share.outgoing],

@@ -1,24 +1,32 @@
 """An actor's life in one graph. The public functions are what the driver calls through Ray."""
 
+import asyncio
+import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import ray
+from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
-from ray_asyncdag.channels import codec, shared_memory
-from ray_asyncdag.compiler.plan import DRIVER
+from ray_asyncdag.channels import codec, pinning, shared_memory
+from ray_asyncdag.channels.devices import own_gpu
+from ray_asyncdag.compiler.plan import DRIVER, Step
+from ray_asyncdag.compiler.tensor_plan import Site
 from ray_asyncdag.runtime import forking
 from ray_asyncdag.runtime.actor.events import HeldRefs, ProgramEvents
 from ray_asyncdag.runtime.actor.loop_host import LoopHost
 from ray_asyncdag.runtime.actor.lowering import lower
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.actor.thread_host import ThreadHost
-from ray_asyncdag.runtime.background import logger, supervisor
+from ray_asyncdag.runtime.background import cancel_all, supervisor
 from ray_asyncdag.runtime.link import Link, Signal
-from ray_asyncdag.runtime.specs import Shape
+from ray_asyncdag.runtime.specs import ProgramSpec, Shape
+
+if TYPE_CHECKING:
+    from ray_asyncdag.runtime.actor.device_groups import DeviceGroups
+
+_GROUP_CHECK_SECONDS = 1.0
 
 _memberships: dict[str, "_Membership"] = {}
 
@@ -30,6 +38,7 @@ class Invitation:
     shape: Shape
     first_execution: int
     stops_on_error: bool
+    compiling_seat: int | None
 
 
 @functools.cache
@@ -37,45 +46,48 @@ def host() -> ThreadHost | LoopHost:
     return LoopHost() if this_actor.is_async() else ThreadHost()
 
 
-def join(instance: object, invitation: Invitation, share: Share) -> None:
-    host().learn_from_plain_call()
-    _join(instance, invitation, share)
+def survey(instance: object, wants_gpu: bool) -> Site:
+    return Site(shared_memory.host_key(), *(own_gpu.survey() if wants_gpu else ()))
 
 
-def join_own_graph(invitation: Invitation, share: Share) -> None:
-    """For the actor that is compiling, which is too busy to take a call."""
-    # Like any other actor, it gets its own copy of the constants.
-    _join(this_actor.instance(), invitation, ray.get(ray.put(share)))
-
-
-def _join(instance: object, invitation: Invitation, share: Share) -> None:
+def join(instance: object, invitation: Invitation, share: Share) -> dict[int, Any]:
+    """Returns the offers of the tensor groups that this actor leads."""
     codec.set_up()
     forking.guard()
-    spec = lower(share, functools.partial(host().method, instance), invitation.stops_on_error)
-    seats = share.seats_to_ring()
-    try:
-        with shared_memory.visit(invitation.address, share.seat, 2 + len(seats)) as handed:
-            connection, (region, budget, *eventfds) = handed
-            memory = _native.Memory(region, budget, invitation.shape, share.seat)
-            link = Link(connection)
-            events = ProgramEvents(share, memory, link)
-            program = _native.Program(
-                memory,
-                dict(zip(seats, eventfds, strict=True)),
-                spec,
-                invitation.first_execution,
-                host().lock,
-                host().can_suspend,
-                events,
-            )
-    except ConnectionRefusedError:
-        raise RuntimeError(
-            f"{share.name} cannot share memory with the process that compiles the graph. "
-            "Place the graph's actors on that process's host, and in its container."
-        ) from None
-    membership = _memberships[invitation.session_id] = _Membership(memory, link, events, program)
-    supervisor.spawn(membership.follow_driver(invitation.session_id))
-    host().run(instance, program, membership.on_program_end)
+    if share.seat != invitation.compiling_seat:
+        host().learn_from_plain_call()
+    with contextlib.ExitStack() as unless_joined:
+        groups, offers, tensor_step = None, {}, None
+        if share.tensors is not None:
+            from ray_asyncdag.runtime.actor import device_groups, tensor_steps
+
+            groups = device_groups.DeviceGroups(share.tensors, share.seat, share.name)
+            unless_joined.callback(groups.close, False, lambda: None)
+            offers = groups.make_offers()
+            steps = tensor_steps.TensorSteps(share.tensors, groups.transports, host().can_suspend)
+            tensor_step = steps.function_for
+
+        def function_for(step: Step) -> Callable[..., Any]:
+            if step.action is not None and tensor_step is not None:
+                return tensor_step(step)
+            return host().method(instance, step.method)
+
+        spec = lower(share, function_for, invitation.stops_on_error)
+        membership = _Membership(invitation, share, spec, groups)
+        unless_joined.pop_all()
+    _memberships[invitation.session_id] = membership
+    membership.start(instance)
+    return offers
+
+
+def open_groups(instance: object, session_id: str, offers: dict[int, Any]) -> None:
+    if (membership := _memberships.get(session_id)) and membership.groups:
+        membership.groups.open(offers)
+
+
+def last_words(instance: object, session_id: str) -> str:
+    membership = _memberships.get(session_id)
+    return membership.events.last_words if membership else ""
 
 
 def surrender_refs(instance: object, session_id: str) -> list[HeldRefs]:
@@ -99,40 +111,84 @@ def ping(instance: object) -> None:
 
 class _Membership:
     def __init__(
-        self, memory: _native.Memory, link: Link, events: ProgramEvents, program: _native.Program
+        self, invitation: Invitation, share: Share, spec: ProgramSpec, groups: "DeviceGroups | None"
     ) -> None:
-        self.events = events
-        self._memory = memory
-        self._link = link
-        self._program: _native.Program | None = program
+        self.groups = groups
+        self._session_id = invitation.session_id
         self._is_closing = False
+        self._has_open_groups = groups is not None
+        seats = share.seats_to_ring()
+        with shared_memory.visit(invitation.address, share.seat, 2 + len(seats)) as handed:
+            connection, (region, budget, *eventfds) = handed
+            self._memory = _native.Memory(region, budget, invitation.shape, share.seat)
+            self._link = Link(connection)
+            self.events = ProgramEvents(share, self._memory, self._link)
+            self._program: _native.Program | None = _native.Program(
+                self._memory,
+                dict(zip(seats, eventfds, strict=True)),
+                spec,
+                invitation.first_execution,
+                host().lock,
+                host().can_suspend,
+                self.events,
+            )
 
-    async def follow_driver(self, session_id: str) -> None:
+    def start(self, instance: object) -> None:
+        assert self._program is not None
+        host().run(instance, self._program, self._on_program_end)
+        supervisor.spawn(self._follow_driver())
+
+    async def _follow_driver(self) -> None:
+        helpers = [asyncio.create_task(self._watch_groups())] if self.groups else []
         try:
-            async for _close in self._link.signals():
-                self._stop()
+            async for signal in self._link.signals():
+                self._stop(is_orderly=signal is Signal.CLOSE)
             # The driver has left or died.
-            self._stop()
+            self._stop(is_orderly=False)
             self._memory.mark_left([DRIVER])
         finally:
-            del _memberships[session_id]
+            del _memberships[self._session_id]
             self.events.surrender_refs()
             self._memory.close()
             self._link.close()
+            pinning.unpin_all(self._memory)
+            await cancel_all(helpers)
 
-    def _stop(self) -> None:
+    async def _watch_groups(self) -> None:
+        """After a network error, NCCL's transfers neither end nor raise."""
+        try:
+            while self.groups is not None:
+                await asyncio.sleep(_GROUP_CHECK_SECONDS)
+                self.groups.check()
+        except Exception as error:
+            self.events.crash(f"a transfer failed: {error}")
+
+    def _stop(self, is_orderly: bool) -> None:
+        if self._is_closing:
+            return
         self._is_closing = True
         self._memory.leave()
-        program = self._program
-        if program is not None:
+        if (program := self._program) is not None:
             program.interrupt()
-        if program is None or not program.is_in_method:
-            self._link.send(Signal.IDLE)
+        if self.groups is not None:
+            self.groups.close(is_orderly, self._on_groups_closed)
+        self._report_if_idle()
 
-    def on_program_end(self, crash: BaseException | None) -> None:
+    def _on_groups_closed(self) -> None:
+        self._has_open_groups = False
+        self._report_if_idle()
+
+    def _on_program_end(self, crash: BaseException | None) -> None:
         self._program = None
-        if self._is_closing:
+        if crash is not None:
+            self.events.crash(f"the engine failed: {crash!r}")
+        self._report_if_idle()
+
+    def _report_if_idle(self) -> None:
+        program = self._program
+        if (
+            self._is_closing
+            and not self._has_open_groups
+            and not (program and program.is_in_method)
+        ):
             self._link.send(Signal.IDLE)
-        elif crash is not None:
-            logger.error("This actor can no longer run its graph.", exc_info=crash)
-            self._link.send(Signal.CRASHED)

@@ -2,9 +2,30 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
+from ray_asyncdag._ray import accelerators
 from ray_asyncdag.compiler.plan import DRIVER, Bindings, Constant, Edge, Plan, Step
+from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
 from ray_asyncdag.runtime.specs import OutboxSpec
+
+
+@dataclass(frozen=True)
+class TensorShare:
+    groups: list[Group]
+    # For each group, the distinct transfers that it carries; and the groups with collectives.
+    legs: dict[int, list[Leg]]
+    reducing: set[int]
+    overlaps: bool
+    communicators: dict[int, Any]
+    # The arguments of `register_accelerator_context`, and the handles that its class is given.
+    registered: Any
+    handles: dict[int, Any]
+
+    def copies_before_sending(self, group: int) -> bool:
+        """Only a transfer queued on the compute stream is safe from the actor's next call."""
+        channel = next(each.channel for each in self.groups if each.id == group)
+        return self.overlaps or channel not in (Channel.NCCL, Channel.IPC)
 
 
 @dataclass(frozen=True)
@@ -16,13 +37,48 @@ class Share:
     outgoing: list[Edge]
     alarm: OutboxSpec
     constants: dict[Constant, object]
+    tensors: TensorShare | None
 
     def seats_to_ring(self) -> list[int]:
         readers = (seat for edge in self.outgoing for seat in edge.readers)
         return sorted({DRIVER, self.seat, *readers})
 
 
-def shares_of(plan: Plan, bindings: Bindings) -> dict[int, Share]:
+def _tensor_shares(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, TensorShare]:
+    legs: dict[int, dict[Leg, None]] = defaultdict(dict)
+    for step in plan.steps:
+        for leg in step.action.legs if isinstance(step.action, Transmit) else ():
+            legs[leg.group][leg] = None
+    reducing = {step.action.group for step in plan.steps if isinstance(step.action, Reduce)}
+    groups: dict[int, list[Group]] = defaultdict(list)
+    for group in plan.groups:
+        for seat in group.seats:
+            groups[seat].append(group)
+    return {
+        seat: TensorShare(
+            groups=own,
+            legs={group.id: list(legs[group.id]) for group in own},
+            reducing={group.id for group in own} & reducing,
+            overlaps=overlaps,
+            communicators={
+                group.communicator: bindings.communicators[group.communicator]
+                for group in own
+                if group.communicator is not None and group.channel is Channel.COMMUNICATOR
+            },
+            registered=accelerators.registered_context(),
+            handles={
+                peer: bindings.actors[peer]
+                for group in own
+                if group.channel is Channel.REGISTERED
+                for peer in group.seats
+            },
+        )
+        for seat, own in groups.items()
+    }
+
+
+def shares_of(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, Share]:
+    tensors = _tensor_shares(plan, bindings, overlaps)
     incoming: dict[int, list[Edge]] = defaultdict(list)
     outgoing: dict[int, list[Edge]] = defaultdict(list)
     for edge in plan.edges:
@@ -36,6 +92,7 @@ def shares_of(plan: Plan, bindings: Bindings) -> dict[int, Share]:
             steps=steps,
             incoming=incoming[seat],
             outgoing=outgoing[seat],
+            tensors=tensors.get(seat),
             alarm=OutboxSpec.alarm(plan, seat),
             constants={
                 value: bindings.constants[value.index]

@@ -10,46 +10,21 @@ import ray
 from ray.dag import DAGNode
 
 from ray_asyncdag import _native
-from ray_asyncdag._ray import actors
-from ray_asyncdag.channels import codec
-from ray_asyncdag.compiler.passes import make_plan
 from ray_asyncdag.compiler.plan import Plan
-from ray_asyncdag.runtime import forking, options
-from ray_asyncdag.runtime.actor import membership
+from ray_asyncdag.runtime import options
 from ray_asyncdag.runtime.driver import mapping, registry, submitting
 from ray_asyncdag.runtime.driver.background_watch import BackgroundWatch
 from ray_asyncdag.runtime.driver.future import CompiledDAGFuture
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 from ray_asyncdag.runtime.driver.quota import Quota
 from ray_asyncdag.runtime.driver.ref import CompiledDAGRef
-from ray_asyncdag.runtime.driver.supervision import Supervision
+from ray_asyncdag.runtime.driver.starting import start_graph
 from ray_asyncdag.runtime.driver.whole_result import SubmittedFuture
 
 
 def compile(dag: DAGNode, /, *args: Any, **kwargs: Any) -> "CompiledDAG":
     """Compile a graph of bound actor methods. docs/reference.md lists the options."""
-    parsed = options.parse(args, kwargs)
-    plan, bindings = make_plan(dag)
-    if not ray.is_initialized():
-        raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")
-    codec.set_up()
-    forking.guard()
-    _native.refresh_classes()
-    live = LiveGraph(plan, bindings, parsed)
-    if live.own_seat is not None:
-        _prepare_own_actor(live.handles[live.own_seat])
-    Supervision(live, bindings).start()
-    return CompiledDAG(live)
-
-
-def _prepare_own_actor(handle: actors.Handle) -> None:
-    host = membership.host()
-    had_lock = host.lock is not None
-    host.learn_from_plain_call()
-    if host.lock is not None and not had_lock:
-        # The call that is compiling began before there was a lock to take.
-        host.lock.acquire()
-        actors.call_in_turn(handle, membership.release_lock)
+    return CompiledDAG(start_graph(dag, options.parse(args, kwargs)))
 
 
 class CompiledDAG:

@@ -21,21 +21,22 @@ from ray_asyncdag.errors import GraphClosedError, GraphDeadlockError, fresh_copy
 from ray_asyncdag.runtime.driver.events import DriverEvents
 from ray_asyncdag.runtime.driver.listener import Listeners
 from ray_asyncdag.runtime.driver.lowering import lower
+from ray_asyncdag.runtime.driver.roster import Roster
 from ray_asyncdag.runtime.options import Options
 
 
 class LiveGraph:
-    def __init__(self, plan: Plan, bindings: Bindings, options: Options) -> None:
+    def __init__(self, plan: Plan, bindings: Bindings, options: Options, roster: Roster) -> None:
         self.id = uuid.uuid4().hex
         self.plan = plan
         self.options = options
-        self.handles = bindings.actors
+        self.roster = roster
+        self.handles = roster.handles
         self.seats = {actors.actor_id(handle): seat for seat, handle in self.handles.items()}
-        self.own_seat = self.seats.get(actors.own_actor_id() or "")
 
         spec = lower(plan, bindings, options)
         self.window = spec.window
-        self.events = DriverEvents(self.id, plan.signature, self.own_seat is not None)
+        self.events = DriverEvents(self.id, plan.signature, roster.own_seat is not None)
         self.driver = _native.Driver(spec, self.events)
         self.eventfd = shared_memory.new_eventfd()
         self.listeners = Listeners(self.driver, self.eventfd.fileno())

@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_asyncdag import _native
-from ray_asyncdag._ray import actors
-from ray_asyncdag.channels import shared_memory
+from ray_asyncdag.channels import pinning, shared_memory
 from ray_asyncdag.compiler.plan import DRIVER, Plan
 from ray_asyncdag.runtime.actor import membership
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.background import cancel_all, logger
-from ray_asyncdag.runtime.driver import stalls
+from ray_asyncdag.runtime.driver.roster import Roster
 from ray_asyncdag.runtime.link import Link, Signal
 from ray_asyncdag.runtime.specs import Shape
 
@@ -33,8 +32,7 @@ class Blueprint:
 
     plan: Plan
     shares: dict[int, Share]
-    handles: dict[int, actors.Handle]
-    own_seat: int | None
+    roster: Roster
     shape: Shape
     stops_on_error: bool
 
@@ -73,10 +71,12 @@ class Session:
                 blueprint.shape,
                 driver.submitted,
                 blueprint.stops_on_error,
+                blueprint.roster.own_seat,
             )
             serving = asyncio.create_task(handover.serve())
             try:
-                await self._invite(invitation, serving)
+                joins = {seat: (invitation, share) for seat, share in blueprint.shares.items()}
+                offers = await blueprint.roster.ask(membership.join, joins)
             finally:
                 await cancel_all([serving])
                 handover.close()
@@ -84,43 +84,19 @@ class Session:
                     self._links[seat] = Link(connection)
                     self._is_idle[seat] = asyncio.Event()
                     self._readers[seat] = asyncio.create_task(self._read(seat))
+            await self._open_groups(
+                {id: offer for led in offers.values() for id, offer in led.items()}
+            )
             driver.connect(self.memory, eventfds)
 
-    async def _invite(
-        self, invitation: membership.Invitation, serving: "asyncio.Task[None]"
-    ) -> None:
-        blueprint = self._blueprint
-        joining: dict[asyncio.Future[None], int] = {}
-        ends: list[asyncio.Future[Any]] = []
-        try:
-            for seat, share in blueprint.shares.items():
-                if seat == blueprint.own_seat:
-                    call = asyncio.to_thread(membership.join_own_graph, invitation, share)
-                    joining[asyncio.ensure_future(call)] = seat
-                else:
-                    handle = blueprint.handles[seat]
-                    ref = actors.call_in_turn(handle, membership.join, invitation, share)
-                    joining[asyncio.wrap_future(ref.future())] = seat
-            ends = [asyncio.gather(*joining), serving]
-            for timeout in (stalls.STALL_SECONDS, None):
-                done, _ = await asyncio.wait(
-                    ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
-                )
-                for finished in done:
-                    finished.result()
-                    return
-                logger.warning(
-                    "Compiling is waiting for %s. An actor joins a graph once Ray has placed it "
-                    "and it has finished __init__ and earlier calls; `ray status` shows "
-                    "resources that are missing.",
-                    self._names([seat for call, seat in joining.items() if not call.done()]),
-                )
-        finally:
-            for future in [*joining, *ends[:1]]:
-                future.add_done_callback(lambda done: done.cancelled() or done.exception())
-
-    def _names(self, seats: list[int]) -> str:
-        return ", ".join(self._blueprint.plan.seat_names[seat] for seat in seats)
+    async def _open_groups(self, offers: dict[int, Any]) -> None:
+        """Only now that every actor is known to be alive."""
+        arguments = {
+            seat: (self.id, {group.id: offers[group.id] for group in share.tensors.groups})
+            for seat, share in self._blueprint.shares.items()
+            if share.tensors is not None
+        }
+        await self._blueprint.roster.ask(membership.open_groups, arguments, at_once=True)
 
     async def _read(self, seat: int) -> None:
         async for signal in self._links[seat].signals():
@@ -136,13 +112,13 @@ class Session:
         self._is_idle[seat].set()
         self._readers[seat].cancel()
 
-    async def stop_actors(self, deadline: Callable[[], float]) -> None:
+    async def stop_actors(self, deadline: Callable[[], float], is_orderly: bool) -> None:
         """Waits for running methods. The deadline may move while it does."""
         if self.memory is None:
             return
         self.memory.leave()
         for link in self._links.values():
-            link.send(Signal.CLOSE)
+            link.send(Signal.CLOSE if is_orderly else Signal.ABORT)
         for is_idle in self._is_idle.values():
             while not is_idle.is_set() and time.monotonic() < deadline():
                 with contextlib.suppress(asyncio.TimeoutError):
@@ -175,3 +151,4 @@ class Session:
             memory.mark_left([seat for seat in self._blueprint.shares if seat not in unresponsive])
             memory.refund_budget()
             memory.close()
+            pinning.unpin_all(memory)

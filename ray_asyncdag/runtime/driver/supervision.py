@@ -29,6 +29,7 @@ _TICK_SECONDS = 1.0
 _IDLE_TICKS_BEFORE_TRIM = 10
 # Pending results must fail within a second of a death, with Ray's cause if it comes in time.
 _CAUSE_SECONDS = 0.6
+_DEATH_NOTICE_SECONDS = 0.2
 _RETRY_SECONDS = 0.1
 
 
@@ -38,9 +39,8 @@ class Supervision:
         self._driver = graph.driver
         self._blueprint = Blueprint(
             plan=graph.plan,
-            shares=shares_of(graph.plan, bindings),
-            handles=graph.handles,
-            own_seat=graph.own_seat,
+            shares=shares_of(graph.plan, bindings, graph.options.overlap_gpu_communication),
+            roster=graph.roster,
             shape=Shape.of(graph.plan, graph.window),
             stops_on_error=graph.options.on_error == "stop",
         )
@@ -50,6 +50,7 @@ class Supervision:
         self._wake = asyncio.Event()
         self._helpers: set[asyncio.Task[Any]] = set()
         self._dead_seats: list[int] = []
+        self._crashed_seats: list[int] = []
         self._has_stopped = False
         self._drain_until = 0
 
@@ -63,6 +64,8 @@ class Supervision:
             self._opened.result()
         except BaseException:
             graph.close(GraphClosedError("The graph was not compiled."), time.monotonic())
+            # So that the actors are free for another attempt.
+            registry.wait_until_ended([graph])
             raise
 
     async def _run(self) -> None:
@@ -104,6 +107,7 @@ class Supervision:
         graph = self._graph
         session = Session(self._blueprint, self._on_signal)
         self._dead_seats.clear()
+        self._crashed_seats.clear()
         try:
             if await self._open(session):
                 await self._watch(session)
@@ -112,7 +116,8 @@ class Supervision:
             await cancel_all(self._helpers)
             limit = time.monotonic() + options.teardown_timeout()
             await session.stop_actors(
-                lambda: limit if graph.deadline == math.inf else graph.deadline
+                lambda: limit if graph.deadline == math.inf else graph.deadline,
+                is_orderly=not (self._dead_seats or self._crashed_seats),
             )
             await self._keeper.close()
             graph.memory = None
@@ -146,6 +151,10 @@ class Supervision:
     async def _watch(self, session: Session) -> None:
         self._help(self._tick(session))
         while self._graph.closed_with is None or self._has_stopped:
+            if self._crashed_seats and not self._dead_seats:
+                await self._handle_crash(session, self._crashed_seats[0])
+                if not self._dead_seats:
+                    return
             if self._dead_seats:
                 await self._handle_death(self._dead_seats[0])
                 return
@@ -170,10 +179,8 @@ class Supervision:
             self._dead_seats.append(seat)
             self._wake.set()
         elif signal is Signal.CRASHED:
-            name = graph.plan.seat_names[seat]
-            self._close(
-                GraphClosedError(f"Channel closed: the engine failed in {name}; see its log.")
-            )
+            self._crashed_seats.append(seat)
+            self._wake.set()
         elif session.memory is None or graph.memory is None:
             return
         elif signal is Signal.STOPPED:
@@ -201,6 +208,21 @@ class Supervision:
         self._has_stopped = True
         self._driver.abandon(execution, error)
         self._wake.set()
+
+    async def _handle_crash(self, session: Session, seat: int) -> None:
+        """A peer's death breaks a transfer at once, and may be noticed here only a little later."""
+        self._driver.halt()
+        await asyncio.sleep(_DEATH_NOTICE_SECONDS)
+        if self._dead_seats:
+            return
+        reason = "its log may say why"
+        with contextlib.suppress(asyncio.TimeoutError, RayError):
+            asking = self._graph.roster.ask(
+                membership.last_words, {seat: (session.id,)}, at_once=True
+            )
+            reason = (await asyncio.wait_for(asking, _CAUSE_SECONDS))[seat]
+        name = self._graph.plan.seat_names[seat]
+        self._close(GraphClosedError(f"Channel closed: the graph broke in {name}: {reason}"))
 
     async def _handle_death(self, seat: int) -> None:
         graph = self._graph

@@ -1,0 +1,129 @@
+"""Times tensor edges: the driver, a sender, a receiver, and one number back to the driver.
+
+On a GPU each edge runs beside Ray's Compiled Graph, and NCCL also beside bare NCCL calls made by
+the methods themselves. Without one, gloo runs beside bare gloo calls, and host memory beside Ray.
+"""
+
+import asyncio
+import os
+import sys
+from time import perf_counter
+from typing import Any
+
+import ray
+import torch
+from ray.dag import InputNode, MultiOutputNode
+
+import ray_asyncdag
+from benchmarks import timing
+from benchmarks.engines import BARE, compile_on
+from benchmarks.gpu_actors import options_for_gpu_actor
+
+SIZES = (4, 100_000, 4_000_000, 64_000_000)
+
+
+@ray.remote(num_cpus=0)
+class Rank:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.tensors = [torch.empty(0)] * 2
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def resize(self, size: int) -> None:
+        self.tensors = [torch.full((size // 4,), float(i), device=self.device) for i in (0, 1)]
+
+    def make(self, which: int) -> torch.Tensor:
+        return self.tensors[which]
+
+    def read(self, tensor: torch.Tensor) -> float:
+        """Reading a value makes the GPU's time count."""
+        return tensor[-1].item()
+
+    def offer(self) -> Any:
+        if self.device == "cuda":
+            from cupy.cuda import nccl
+
+            return nccl.get_unique_id()
+        from ray_asyncdag.channels.devices.gloo import Meeting
+
+        self.meeting = Meeting("127.0.0.1")
+        return self.meeting.offer
+
+    def join(self, offer: Any, rank: int) -> None:
+        if self.device == "cuda":
+            from cupy.cuda import nccl
+
+            self.group = nccl.NcclCommunicator(2, offer, rank)
+        else:
+            store = torch.distributed.TCPStore(*offer)
+            self.group = torch.distributed.ProcessGroupGloo(store, rank, 2)
+
+    def bare_send(self, which: int) -> None:
+        self._transfer("send", self.tensors[which], peer=1)
+
+    def bare_receive(self, which: int) -> float:
+        tensor = torch.empty_like(self.tensors[which])
+        self._transfer("recv", tensor, peer=0)
+        return self.read(tensor)
+
+    def _transfer(self, name: str, tensor: torch.Tensor, peer: int) -> None:
+        if self.device == "cpu":
+            getattr(self.group, name)([tensor], peer, 0).wait()
+        else:
+            stream = torch.cuda.current_stream().cuda_stream
+            getattr(self.group, name)(tensor.data_ptr(), tensor.nbytes, 1, peer, stream)
+
+
+def compile_edge(engine: str, edge: str, sender: Any, receiver: Any, size: int) -> Any:
+    with InputNode() as inp:
+        if engine == BARE:
+            outputs = [sender.bare_send.bind(inp), receiver.bare_receive.bind(inp)]
+            return ray_asyncdag.compile(MultiOutputNode(outputs))
+        tensor = sender.make.bind(inp)
+        if edge == "to driver":
+            dag = tensor.with_tensor_transport("shm", "cpu")
+        else:
+            dag = receiver.read.bind(
+                tensor.with_tensor_transport("auto" if edge == "auto" else "nccl")
+            )
+    if edge == "gloo":
+        return ray_asyncdag.compile(MultiOutputNode([dag]), tensor_backend="gloo")
+    return compile_on(engine, MultiOutputNode([dag]), False, size)
+
+
+async def main(address: str, edge: str, seconds: str, *engines: str) -> None:
+    ray.init(address, log_to_driver=False, logging_level="error")
+    has_gpu = torch.cuda.is_available()
+    options = [options_for_gpu_actor(rank, 2) if has_gpu else {} for rank in (0, 1)]
+    ranks = [Rank.options(**each).remote("cuda" if has_gpu else "cpu") for each in options]
+    pids = [os.getpid(), *ray.get([rank.pid.remote() for rank in ranks])]
+    await asyncio.sleep(timing.SETTLE_SECONDS)
+    if BARE in engines:
+        offer = ranks[0].offer.remote()
+        ray.get([actor.join.remote(offer, rank) for rank, actor in enumerate(ranks)])
+
+    async def rounds(times: list[float], until: float) -> None:
+        while True:
+            which = len(times) % 2
+            began = perf_counter()
+            result = ray.get(graph.execute(which), timeout=60)[-1]
+            times.append((ended := perf_counter()) - began)
+            assert (result[-1] if edge == "to driver" else result) == which, "wrong result"
+            del result
+            if ended > until:
+                return
+
+    for engine in engines:
+        for size in SIZES:
+            ray.get([rank.resize.remote(size) for rank in ranks])
+            graph = compile_edge(engine, edge, *ranks, size)
+            timing.report(
+                engine=engine, size=size, **await timing.measure(rounds, float(seconds), pids)
+            )
+            graph.teardown()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,92 @@
+"""Turns a list of tensors into the few contiguous buffers that travel, and back."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ray_asyncdag.channels.tensors import dtype_name
+
+# The name of the dtype, and the shape.
+Description = tuple[str, tuple[int, ...]]
+
+# Below this, a transfer of its own costs more than a copy.
+_LARGEST_PACKED = 1 << 20
+_ALIGNMENT = 64
+
+
+def describe(tensors: Sequence[torch.Tensor]) -> tuple[Description, ...]:
+    return tuple([(dtype_name(tensor), (*tensor.shape,)) for tensor in tensors])
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtypes: list[torch.dtype]
+    shapes: list[tuple[int, ...]]
+    # The tensors that travel alone. Empty ones do not travel at all.
+    alone: list[int]
+    # For each of the others, its offset in one buffer of bytes.
+    offsets: dict[int, int]
+    packed_bytes: int
+
+
+@functools.lru_cache(maxsize=256)
+def layout_of(descriptions: tuple[Description, ...], may_pack: bool) -> Layout:
+    dtypes = [getattr(torch, name) for name, _ in descriptions]
+    shapes = [shape for _, shape in descriptions]
+    sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in zip(dtypes, shapes, strict=True)]
+    small = [index for index, size in enumerate(sizes) if 0 < size <= _LARGEST_PACKED]
+    offsets, end = {}, 0
+    for index in small if may_pack and len(small) > 1 else ():
+        offsets[index] = end
+        end += -(-sizes[index] // _ALIGNMENT) * _ALIGNMENT
+    alone = [index for index, size in enumerate(sizes) if size and index not in offsets]
+    return Layout(dtypes, shapes, alone, offsets, end)
+
+
+def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor.detach())
+
+
+def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> list[torch.Tensor]:
+    """With `must_copy`, later changes to the tensors do not reach the buffers."""
+    buffers = []
+    for index in layout.alone:
+        tensor = tensors[index]
+        is_ready = tensor.is_contiguous() and not (must_copy or tensor.is_conj() or tensor.is_neg())
+        buffers.append(tensor.detach() if is_ready else contiguous_copy(tensor))
+    if layout.offsets:
+        sources = [tensors[index] for index in layout.offsets]
+        # Zeroed, so that the padding carries nothing of what the memory held before.
+        packed = torch.zeros(layout.packed_bytes, dtype=torch.uint8, device=sources[0].device)
+        with torch.no_grad():
+            torch._foreach_copy_(list(_inside(packed, layout).values()), sources)
+        buffers.append(packed)
+    return buffers
+
+
+def allocate(layout: Layout, device: torch.device) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The buffers to receive into, and the tensors that they then hold."""
+    inside, packed = {}, []
+    if layout.offsets:
+        packed = [torch.empty(layout.packed_bytes, dtype=torch.uint8, device=device)]
+        inside = _inside(packed[0], layout)
+    tensors = [
+        inside[index] if index in inside else torch.empty(shape, dtype=dtype, device=device)
+        for index, (dtype, shape) in enumerate(zip(layout.dtypes, layout.shapes, strict=True))
+    ]
+    return [tensors[index] for index in layout.alone] + packed, tensors
+
+
+def _inside(packed: torch.Tensor, layout: Layout) -> dict[int, torch.Tensor]:
+    """Not views, which autograd would treat as all changed when one of them is."""
+    storage, device = packed.untyped_storage(), packed.device
+    return {
+        index: torch.empty(0, dtype=(dtype := layout.dtypes[index]), device=device).set_(
+            storage, offset // dtype.itemsize, layout.shapes[index], ()
+        )
+        for index, offset in layout.offsets.items()
+    }

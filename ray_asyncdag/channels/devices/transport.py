@@ -1,0 +1,55 @@
+"""What the protocol needs from a way of moving tensors."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+# Call before using a transfer's result. It blocks the host, or only makes the GPU's stream wait.
+Wait = Callable[[], object]
+
+
+def no_wait() -> None:
+    """For a transfer that is over, or queued on the stream that will use its result."""
+
+
+class Transport(abc.ABC):
+    """One rank's end of a group. All tensors are contiguous, on `device`, and not empty.
+
+    One thread starts transfers; `abort` and `check` may be called from any other.
+    """
+
+    device: torch.device
+    # False if tensors must be sent one by one, with their own shapes and dtypes.
+    takes_packed_bytes = True
+
+    @abc.abstractmethod
+    def send(self, tensors: Sequence[torch.Tensor], readers: Sequence[int]) -> Wait: ...
+
+    @abc.abstractmethod
+    def receive(self, tensors: Sequence[torch.Tensor], writer: int) -> Wait: ...
+
+    def all_reduce(self, tensor: torch.Tensor, op: str) -> Wait:
+        """In place. `op` is the name of a ReduceOp."""
+        raise NotImplementedError
+
+    def all_gather(self, result: torch.Tensor, tensor: torch.Tensor) -> Wait:
+        raise NotImplementedError
+
+    def reduce_scatter(self, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:
+        raise NotImplementedError
+
+    def allocating(self) -> contextlib.AbstractContextManager[object]:
+        """Tensors to receive into are made inside this."""
+        return contextlib.nullcontext()
+
+    def check(self) -> None:  # noqa: B027
+        """Raises if a transfer has failed in the background."""
+
+    def finish(self, seconds: float) -> None:  # noqa: B027
+        """Gives queued transfers a while to end, so that a teardown cuts none short."""
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """Makes a transfer that is blocked raise, and frees everything."""

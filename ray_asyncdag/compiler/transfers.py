@@ -1,0 +1,195 @@
+"""Adds the steps that move tensors between devices, in one order for all actors.
+
+A transfer blocks both of its ends, so it must not stand between calls that could run side by side.
+Calls are therefore sorted into levels, each of which depends only on earlier ones, and a level's
+transfers come after all its calls.
+"""
+
+import graphlib
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
+from ray_asyncdag.compiler.plan import DRIVER, Nested, Operand, Plan, Result, Step, Value
+from ray_asyncdag.compiler.routing import Choice, Router, Setting
+from ray_asyncdag.compiler.tensor_plan import (
+    Action,
+    Announce,
+    Assemble,
+    Channel,
+    Collective,
+    Leg,
+    Receive,
+    Reduce,
+    Route,
+    TensorHint,
+    Transmit,
+    Vote,
+)
+
+
+def add_transfers(plan: Plan, setting: Setting) -> Plan:
+    if not plan.hints and not any(step.action for step in plan.steps):
+        return plan
+    if setting.uses_gloo:
+        plan = replace(plan, hints={v: replace(h, device="cpu") for v, h in plan.hints.items()})
+    return _Rewriter(plan, setting).rewrite()
+
+
+def _levels(plan: Plan) -> list[list[Step]]:
+    """All ranks of a collective count as one vertex."""
+
+    def vertex(step: Step) -> object:
+        return step.action or step.id
+
+    earlier: dict[object, set[object]] = defaultdict(set)
+    for step in plan.steps:
+        sources = (plan.steps[v.step] for v in step.reads() if isinstance(v, Result))
+        earlier[vertex(step)].update(map(vertex, sources))
+    for steps in plan.steps_by_seat().values():
+        for first, second in itertools.pairwise(steps):
+            earlier[vertex(second)].add(vertex(first))
+    level_of: dict[object, int] = {}
+    try:
+        for each in graphlib.TopologicalSorter(earlier).static_order():
+            level_of[each] = 1 + max((level_of[other] for other in earlier[each]), default=-1)
+    except graphlib.CycleError:
+        raise ValueError(
+            "The graph would deadlock: its actors reach their collectives in different orders. "
+            "Bind each actor's methods and collectives through one handle."
+        ) from None
+    levels: list[list[Step]] = [[] for _ in range(max(level_of.values(), default=-1) + 1)]
+    for step in plan.steps:
+        levels[level_of[vertex(step)]].append(step)
+    return levels
+
+
+class _Rewriter:
+    def __init__(self, plan: Plan, setting: Setting) -> None:
+        self._plan = plan
+        self._router = Router(plan, setting)
+        self._steps: list[Step] = []
+        self._routes: list[Route] = []
+        self._hints: dict[Value, TensorHint] = {}
+        self._transfers = itertools.count()
+        self._new_ids: dict[int, int] = {}
+        # For a value and a reader: first the parts that have arrived, then the assembled value.
+        self._arrived: dict[tuple[Value, int], tuple[Value, Value]] = {}
+        self._assembled: dict[tuple[Value, int], Value] = {}
+        self._on_devices = self._choose_channels()
+        ends = (
+            [plan.writer_of(value), *readers] for value, (_, readers) in self._on_devices.items()
+        )
+        self._peers = sorted({seat for seats in ends for seat in seats})
+
+    def _choose_channels(self) -> dict[Value, tuple[Choice, list[int]]]:
+        plan = self._plan
+        readers: dict[Value, set[int]] = defaultdict(set)
+        for step in plan.steps:
+            for value in step.reads():
+                readers[value].add(step.seat)
+        chosen, outputs = {}, set(plan.outputs)
+        for value, hint in plan.hints.items():
+            writer = plan.writer_of(value)
+            source = plan.name_of(value.step) if isinstance(value, Result) else str(value)
+            for seats in (sorted(readers[value] - {writer}), [DRIVER] * (value in outputs)):
+                if not seats:
+                    continue
+                choice = self._router.choose(hint, writer, seats)
+                self._routes.append(Route(source, tuple(seats), choice.channel, choice.reason))
+                if choice.channel is not Channel.HOST:
+                    chosen[value] = choice, seats
+        return chosen
+
+    def rewrite(self) -> Plan:
+        for level in _levels(self._plan):
+            announced: list[tuple[Result, int]] = []
+            collectives: dict[Collective, list[Step]] = defaultdict(list)
+            for step in level:
+                if isinstance(step.action, Collective):
+                    collectives[step.action].append(step)
+                else:
+                    operands = self._operands(step)
+                    self._new_ids[step.id] = len(self._steps)
+                    self._steps.append(replace(step, id=len(self._steps), operands=operands))
+                    announced += self._announce(step)
+            for collective, ranks in collectives.items():
+                self._add_collective(collective, ranks)
+                announced += [each for step in ranks for each in self._announce(step)]
+            for value, announcement in announced:
+                self._add_transfer(value, announcement)
+        return replace(
+            self._plan,
+            steps=tuple(self._steps),
+            outputs=tuple(map(self._renumbered, self._plan.outputs)),
+            hints={self._renumbered(v): hint for v, hint in self._plan.hints.items()} | self._hints,
+            routes=tuple(self._routes),
+            groups=self._router.groups,
+        )
+
+    def _add(
+        self, seat: int, name: str, action: Action, operands: list[Operand], returns: int = 1
+    ) -> int:
+        self._steps.append(
+            Step(len(self._steps), seat, name, tuple(operands), num_returns=returns, action=action)
+        )
+        return len(self._steps) - 1
+
+    def _renumbered(self, value: Value) -> Value:
+        return (
+            Result(self._new_ids[value.step], value.index) if isinstance(value, Result) else value
+        )
+
+    def _operands(self, step: Step) -> tuple[Operand, ...]:
+        def local(value: Value) -> Value:
+            key = value, step.seat
+            if parts := self._arrived.pop(key, None):
+                # As late as possible, so that an overlapped transfer has time to finish.
+                self._assembled[key] = Result(
+                    self._add(step.seat, "assemble", Assemble(), [*parts])
+                )
+            return self._assembled.get(key) or self._renumbered(value)
+
+        return tuple(
+            replace(operand, parts=tuple(map(local, operand.parts)))
+            if isinstance(operand, Nested)
+            else local(operand)
+            for operand in step.operands
+        )
+
+    def _legs(self, value: Result) -> tuple[Leg, ...]:
+        choice, readers = self._on_devices[value]
+        return tuple(self._router.legs(choice, self._plan.writer_of(value), readers, self._peers))
+
+    def _announce(self, step: Step) -> list[tuple[Result, int]]:
+        announced = []
+        for value in filter(self._on_devices.__contains__, step.results()):
+            action = Announce(self._legs(value)[0].group, self._plan.hints[value])
+            name = f"{step.method}:announce"
+            announced.append(
+                (value, self._add(step.seat, name, action, [self._renumbered(value)], 3))
+            )
+        return announced
+
+    def _add_transfer(self, value: Result, announcement: int) -> None:
+        descriptions, rest, buffers = (Result(announcement, index) for index in range(3))
+        transfer, legs = next(self._transfers), self._legs(value)
+        source = self._plan.steps[value.step]
+        self._hints[rest] = self._plan.hints[value]
+        self._add(source.seat, f"{source.method}:transmit", Transmit(transfer, legs), [buffers])
+        for leg in legs:
+            for rank in leg.readers:
+                seat = self._router.groups[leg.group].seats[rank]
+                receive = self._add(seat, "receive", Receive(transfer, leg), [descriptions])
+                self._arrived[value, seat] = rest, Result(receive)
+
+    def _add_collective(self, collective: Collective, ranks: list[Step]) -> None:
+        choice, group = self._router.choose_for_collective(collective)
+        self._routes.append(Route(collective.kind, group.seats, choice.channel, choice.reason))
+        ranks.sort(key=lambda step: group.seats.index(step.seat))
+        name, vote = collective.kind, Vote(group.id, collective)
+        votes = [self._add(s.seat, f"{name}:vote", vote, [*self._operands(s)], 2) for s in ranks]
+        reduce = Reduce(next(self._transfers), group.id, collective)
+        for step, own in zip(ranks, votes, strict=True):
+            operands: list[Operand] = [Result(own, 1), *map(Result, votes)]
+            self._new_ids[step.id] = self._add(step.seat, name, reduce, operands, step.num_returns)

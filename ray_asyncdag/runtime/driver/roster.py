@@ -1,0 +1,67 @@
+"""Calls the same function in several of a graph's actors."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from ray_asyncdag._ray import actors, this_actor
+from ray_asyncdag.runtime.background import logger
+from ray_asyncdag.runtime.driver import stalls
+
+
+@dataclass(frozen=True)
+class Roster:
+    handles: dict[int, actors.Handle]
+    names: tuple[str, ...]
+    # The seat of the actor that compiles the graph, if it is in it.
+    own_seat: int | None
+
+    async def ask(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[int, tuple[Any, ...]],
+        at_once: bool = False,
+    ) -> dict[int, Any]:
+        """Runs function(instance, *arguments[seat]) on each seat, until the first error."""
+        calls: dict[int, asyncio.Future[Any]] = {}
+        try:
+            for seat, given in arguments.items():
+                calls[seat] = self._start(seat, function, given, at_once)
+            pending = set(calls.values())
+            for timeout in (stalls.STALL_SECONDS, None):
+                if not pending:
+                    break
+                done, pending = await asyncio.wait(
+                    pending, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION
+                )
+                for call in done:
+                    call.result()
+                if pending:
+                    self._log_waiting([seat for seat, call in calls.items() if call in pending])
+            return {seat: call.result() for seat, call in calls.items()}
+        finally:
+            for call in calls.values():
+                call.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def _start(
+        self, seat: int, function: Callable[..., Any], arguments: tuple[Any, ...], at_once: bool
+    ) -> "asyncio.Future[Any]":
+        if seat != self.own_seat:
+            call = actors.call_at_once if at_once else actors.call_in_turn
+            return asyncio.wrap_future(call(self.handles[seat], function, *arguments).future())
+
+        # It is too busy compiling to take a call. Like the others, it gets its own copies.
+        def call_here() -> Any:
+            return function(this_actor.instance(), *ray.get(ray.put(arguments)))
+
+        return asyncio.ensure_future(asyncio.to_thread(call_here))
+
+    def _log_waiting(self, seats: list[int]) -> None:
+        logger.warning(
+            "Compiling is waiting for %s. An actor joins a graph once Ray has placed it and it has "
+            "finished __init__ and earlier calls; `ray status` shows resources that are missing.",
+            ", ".join(self.names[seat] for seat in seats),
+        )

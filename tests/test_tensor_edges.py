@@ -1,0 +1,340 @@
+"""One conformance suite for every transport. Those that need a GPU are skipped without one."""
+
+import collections
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import ray
+import torch
+from ray.dag import InputNode, MultiOutputNode
+from ray.exceptions import ActorDiedError, RayChannelError
+from ray.experimental.collective import allgather, allreduce, reducescatter
+from ray.experimental.util.types import ReduceOp
+
+from tests import transports
+from tests.helpers import HANG_SECONDS, run
+from tests.transports import edge, reduced
+
+on_all = pytest.mark.parametrize("kind", transports.ALL)
+with_collectives = pytest.mark.parametrize("kind", transports.WITH_COLLECTIVES)
+
+
+@pytest.fixture(scope="module")
+def actors_by_device(cluster):
+    transports.post_office()
+    return {}
+
+
+@pytest.fixture
+def ranks(kind, actors_by_device, workers):
+    if kind.device == "cpu":
+        return workers
+    if kind.device not in actors_by_device:
+        actors_by_device[kind.device] = kind.actors()
+    ray.get([actor.reset.remote() for actor in actors_by_device[kind.device]])
+    return actors_by_device[kind.device]
+
+
+@pytest.fixture
+def build(kind, ranks, compiled):
+    def build_graph(outputs, actors=None):
+        graph = compiled(MultiOutputNode(outputs), **kind.options(actors or ranks))
+        chosen = {str(route.channel) for route in graph.plan.routes}
+        # Between separate GPUs, "auto" may rightly prefer NCCL.
+        may_differ = kind.transport == "auto" and torch.cuda.device_count() >= 4
+        assert kind.channel in chosen or (may_differ and "NCCL" in chosen)
+        return graph
+
+    return build_graph
+
+
+def samples(seed, device):
+    """Made on a stream that is still busy, so that a missing wait shows."""
+    if device == "cuda":
+        torch.cuda._sleep(5_000_000)
+    base = (torch.arange((seed + 1) * 24, device=device) % 50 + seed).reshape(-1, 3, 4)
+    dtypes = (
+        torch.bfloat16,
+        torch.bool,
+        torch.int16,
+        torch.cfloat,
+        torch.float8_e4m3fn,
+        torch.double,
+    )
+    large = torch.arange(400_000 + seed, device=device, dtype=torch.float32)
+    awkward = (
+        base.permute(2, 0, 1),
+        base[:, 1],
+        base[:0],
+        base.sum(),
+        (base * 1j).conj(),
+        large[::2],
+    )
+    return [*(base.to(dtype) for dtype in dtypes), *awkward, large]
+
+
+def fingerprint(tensor):
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).reshape(-1)
+    data = dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
+    return str(tensor.dtype), tuple(tensor.shape), data
+
+
+@on_all
+@pytest.mark.parametrize("readers", [1, 2])
+def test_tensors_of_any_form_anywhere_in_a_value(kind, ranks, build, readers):
+    def make(seed):
+        tensors = samples(seed, kind.device)
+        return collections.OrderedDict(
+            all=tensors, again=tensors[0], array=np.arange(900), seed=seed
+        )
+
+    def read(value):
+        assert value["again"] is value["all"][0]
+        assert {tensor.device.type for tensor in value["all"]} == {kind.device}
+        return value["seed"], int(value["array"][-1]), [*map(fingerprint, value["all"])]
+
+    used = ranks[: 1 + readers]
+    graph = build(edge(kind, used[0], make, used[1:], read), used)
+    for seed, outputs in enumerate(graph.map(range(6))):
+        assert outputs == [(seed, 899, [*map(fingerprint, samples(seed, "cpu"))])] * readers
+
+
+@on_all
+def test_bare_tensors_and_values_without_any(kind, ranks, build):
+    def make(index):
+        return samples(1, kind.device)[index] if isinstance(index, int) else index
+
+    def read(value):
+        return fingerprint(value) if isinstance(value, torch.Tensor) else value
+
+    graph = build(edge(kind, ranks[0], make, ranks[1:2], read), ranks[:2])
+    for index, tensor in enumerate(samples(1, "cpu")):
+        assert run(graph, index) == [fingerprint(tensor)]
+    assert run(graph, "no tensor") == ["no tensor"]
+
+
+@on_all
+def test_a_tensor_larger_than_any_staging_buffer(kind, ranks, build):
+    count = 20_000_000 if kind.channel != "the given communicator" else 1_000_000
+
+    def make(step):
+        return torch.arange(count, device=kind.device, dtype=torch.int32) * step
+
+    graph = build(edge(kind, ranks[0], make, ranks[1:2], lambda t: int(t.sum())), ranks[:2])
+    assert list(graph.map([1, 2])) == [[step * count * (count - 1) // 2] for step in (1, 2)]
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+@on_all
+def test_a_failure_at_either_end_leaves_later_executions_right(kind, ranks, build):
+    def make(number):
+        tensor = torch.full((1000,), number, device=kind.device)
+        extra = {1: lambda: 1 / 0, 2: lambda: (n for n in "unpicklable"), 3: Unloadable}
+        return tensor, extra.get(number, int)()
+
+    def read(value):
+        return 100 // (int(value[0][0]) - 4)
+
+    graph = build(edge(kind, ranks[0], make, ranks[1:], read))
+    refs = [graph.execute(number) for number in range(7)]
+    for number, error in {
+        1: ZeroDivisionError,
+        2: TypeError,
+        3: ValueError,
+        4: ZeroDivisionError,
+    }.items():
+        with pytest.raises(error):
+            ray.get(refs[number], timeout=HANG_SECONDS)
+    assert [ray.get(refs[number]) for number in (0, 5, 6)] == [[-25] * 2, [100] * 2, [50] * 2]
+
+
+@on_all
+def test_the_writers_next_steps_cannot_change_weights_in_transit(kind, ranks, build):
+    def publish(learner, _):
+        learner.seen[:] = learner.seen or [
+            torch.zeros(n, device=kind.device) for n in (9, 9, 600_000)
+        ]
+        return learner.seen
+
+    def train(learner, _=None):
+        for weights in learner.seen:
+            weights.add_(1)
+
+    def slow_read(weights):
+        time.sleep(0.005)
+        return {value for tensor in weights for value in tensor.unique().tolist()}
+
+    learner, *readers = ranks
+    with InputNode() as inp:
+        weights = learner.use.bind(publish, inp).with_tensor_transport(kind.transport)
+        learner.use.bind(train, inp)
+        graph = build([reader.apply.bind(slow_read, weights) for reader in readers])
+    assert list(graph.map(range(8))) == [[{step}, {step}] for step in range(8)]
+    for _ in range(30):
+        learner.use.remote(train)
+    assert all(len(seen[0]) == 1 and seen[0] == seen[1] for seen in graph.map(range(8)))
+
+
+@on_all
+def test_the_driver_and_the_writer_may_read_the_same_value(kind, ranks, build):
+    a, b, _ = ranks
+    with InputNode() as inp:
+        given = inp.with_tensor_transport(
+            kind.transport, "cuda" if kind.device == "cuda" else "default"
+        )
+        value = a.apply.bind(lambda t: t * 2, given).with_tensor_transport(kind.transport)
+        graph = build(
+            [value, a.apply.bind(torch.sum, value), b.apply.bind(torch.max, value)], [a, b]
+        )
+    doubled, total, largest = run(graph, torch.arange(100_000.0, dtype=torch.float64))
+    assert doubled.device.type == kind.device
+    assert (doubled[3].item(), total.item(), largest.item()) == (6, 99_999 * 100_000, 199_998)
+
+
+@with_collectives
+def test_static_shape_and_direct_return_are_enforced(kind, ranks, build):
+    def make(size):
+        return torch.ones(size, device=kind.device) if size else "not a tensor"
+
+    outputs = edge(kind, ranks[0], make, ranks[1:2], len, _static_shape=True, _direct_return=True)
+    graph = build(outputs, ranks[:2])
+    assert run(graph, 3) == [3]
+    for size, words in [(4, "_static_shape"), (0, "_direct_return")]:
+        with pytest.raises(ValueError, match=words):
+            run(graph, size)
+    assert run(graph, 3) == [3]
+
+
+def part(rank, dtype, device="cpu"):
+    return ((torch.arange(12, device=device) * (rank + 1)) % 4).reshape(2, 6).T.to(dtype)
+
+
+@with_collectives
+def test_every_collective_with_every_op(kind, ranks, build):
+    with InputNode() as inp:
+        parts = [a.apply.bind(part, rank, inp, kind.device) for rank, a in enumerate(ranks)]
+        outputs = [node for op in ReduceOp for node in allreduce.bind(parts, op)]
+        outputs += [node for op in ReduceOp for node in reducescatter.bind(parts, op)]
+        graph = build([*outputs, *allgather.bind(parts), *parts])
+    for dtype in (torch.float32, torch.int64, torch.bfloat16, torch.uint8):
+        inputs = [part(rank, dtype) for rank in range(3)]
+        totals = [reduced(inputs, op.name) for op in ReduceOp]
+        expected = [total for total in totals for _ in ranks]
+        expected += [chunk for total in totals for chunk in total.chunk(3)]
+        expected += [*[torch.cat(inputs)] * 3, *inputs]
+        torch.testing.assert_close([result.cpu() for result in run(graph, dtype)], expected)
+
+
+@with_collectives
+def test_allreduce_of_lists_scalars_bools_and_nothing(kind, ranks, build):
+    with InputNode() as inp:
+        lists = [[a.apply.bind(lambda t: t.to(kind.device), inp[i]) for a in ranks] for i in (0, 1)]
+        graph = build([*allreduce.bind(lists)[2], allreduce.bind(lists[0])[1]])
+    for first, second in [
+        (torch.tensor(2.0), torch.ones(2, 3)),
+        (torch.tensor([True, False]), torch.tensor([False])),
+        (torch.tensor([1 + 2j]), torch.tensor([3j])),
+        (torch.empty(0, 3), torch.empty(0)),
+    ]:
+        expected = [reduced([tensor] * 3, "SUM") for tensor in (first, second, first)]
+        torch.testing.assert_close([result.cpu() for result in run(graph, first, second)], expected)
+
+
+@with_collectives
+def test_one_bad_rank_fails_that_execution_on_all_ranks(kind, ranks, build):
+    def make(rank, fault):
+        tensor = torch.full((3,), 7.0, device=kind.device)
+        faults = {
+            "raises": lambda: {}["key"],
+            "shape": lambda: tensor.repeat(2),
+            "dtype": tensor.double,
+            "type": tensor.tolist,
+            "int16": tensor.short,
+            "indivisible": lambda: tensor[:2],
+        }
+        return faults[fault]() if fault and rank == 1 else tensor
+
+    with InputNode() as inp:
+        parts = reducescatter.bind([a.apply.bind(make, rank, inp) for rank, a in enumerate(ranks)])
+        graph = build(
+            [
+                a.use.bind(lambda actor, t: actor.seen.append(t.item()), p)
+                for a, p in zip(ranks, parts, strict=True)
+            ]
+        )
+    faults = ["raises", "shape", "dtype", "type", "int16", "indivisible"]
+    for fault in faults:
+        with pytest.raises(KeyError if fault == "raises" else ValueError):
+            run(graph, fault)
+        run(graph, None)
+    assert ray.get([actor.history.remote() for actor in ranks]) == [[21] * len(faults)] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [p for p in transports.ALL if p.id in ("nccl", "ipc", "staging")])
+def test_cupy_arrays_stay_cupy_arrays(kind, ranks, build):
+    import cupy
+
+    def read(value):
+        return type(value[0]).__module__, value[0].tolist()
+
+    graph = build(
+        edge(kind, ranks[0], lambda n: [cupy.arange(n)[::-1]], ranks[1:2], read), ranks[:2]
+    )
+    assert run(graph, 3) == [("cupy", [2, 1, 0])]
+
+
+can_block = pytest.mark.parametrize(
+    "kind", [p for p in transports.ALL if p.id in ("gloo", "gloo-overlap", "nccl", "ipc")]
+)
+
+
+def held_up_transfer(kind, writer, reader, gate):
+    """The writer is in a transfer that the reader, held at the gate, has not reached."""
+    with InputNode() as inp:
+        held = reader.apply.bind(gate, inp)
+        tensor = writer.apply.bind(lambda n: torch.ones(n, device=kind.device), inp)
+        tensor.with_tensor_transport(kind.transport)
+        return [reader.use.bind(lambda actor, _, t: actor.seen.append(int(t.sum())), held, tensor)]
+
+
+@can_block
+def test_teardown_frees_a_writer_that_is_in_a_transfer(kind, ranks, build, gate, dag_context):
+    a, b, c = ranks
+    graph = build(held_up_transfer(kind, a, b, gate), [a, b])
+    graph.submit(30_000_000)
+    gate.until_entered()
+    time.sleep(0.3)
+    dag_context.teardown_timeout = 5 if kind.device == "cuda" else 1
+    graph.teardown()
+    outputs = edge(kind, a, lambda n: torch.ones(n, device=kind.device), [c], len)
+    assert run(build(outputs, [a, c]), 5) == [5]
+
+
+@can_block
+@pytest.mark.parametrize("victim", ["writer", "reader"])
+def test_a_death_during_a_transfer_is_an_error_not_half_a_tensor(kind, ranks, build, gate, victim):
+    survivor, doomed = ranks[0], kind.actors(first_rank=3, count=1)[0]
+    writer, reader = (doomed, survivor) if victim == "writer" else (survivor, doomed)
+    pid = ray.get(doomed.pid.remote())
+    graph = build(held_up_transfer(kind, writer, reader, gate), [writer, reader])
+    refs = graph.execute(30_000_000)
+    gate.until_entered()
+    time.sleep(0.3)
+    os.kill(pid, signal.SIGKILL)
+    gate.open()
+    with pytest.raises(ActorDiedError):
+        ray.get(refs, timeout=HANG_SECONDS)
+    with pytest.raises(RayChannelError):
+        graph.execute(1)
+    graph.teardown()
+    assert ray.get(survivor.history.remote()) == []
+    outputs = edge(kind, survivor, lambda n: torch.ones(n, device=kind.device), ranks[1:2], len)
+    assert run(build(outputs, ranks[:2]), 5) == [5]
