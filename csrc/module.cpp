@@ -33,7 +33,7 @@ void bind_codec(nb::module_& module) {
     CodecHooks::get() = {
         hooks.attr("custom_reducers"), hooks.attr("describe_class"), hooks.attr("dump_class"),
         hooks.attr("load_class"),      hooks.attr("dump_value"),     hooks.attr("load_value"),
-        hooks.attr("describe_tensor"), hooks.attr("gather_tensor"),    hooks.attr("load_tensor")};
+        hooks.attr("describe_tensor"), hooks.attr("gather_tensor"),    hooks.attr("load_tensor"), hooks.attr("refuse_dropped")};
   });
   module.def("is_plain_array", is_plain_array);
   module.def("has_definition", [](nb::type_object type) {
@@ -84,6 +84,7 @@ void bind_memory(nb::module_& module) {
              self.region().close_file();
            })
       .def("trim", [](Memory& self) { self.has_left() ? void() : self.arena().trim(); })
+      .def("limit_runs", [](Memory& self, std::uint64_t limit) { self.region().limit_runs(limit); })
       .def("refund_budget", [](Memory& self) { self.arena().refund_budget(); })
       .def("activity_of",
            [](Memory& self, std::uint32_t index) {
@@ -91,11 +92,28 @@ void bind_memory(nb::module_& module) {
              return std::tuple(seat.execution.load(), seat.step.load(), seat.activity.load());
            })
       .def_prop_ro("has_left", &Memory::has_left)
-      .def_prop_ro("run_limit", [](Memory& self) { return self.region().run_limit(); })
       .def_prop_ro("limit", [](Memory& self) { return self.arena().limit(); })
       .def_prop_ro("leased_bytes", [](Memory& self) { return self.arena().leased_bytes(); })
       .def_prop_ro("committed_by_other_graphs",
                    [](Memory& self) { return self.arena().committed_by_other_graphs(); });
+}
+
+void bind_gateway(nb::module_& module) {
+  nb::class_<Gateway>(module, "Gateway")
+      .def("__init__",
+           [](Gateway* self, int file, int budget_file, nb::handle shape, nb::handle spec,
+              const Eventfds& eventfds, const Eventfds& sockets) {
+             std::construct_at(self, file, budget_file, read_shape(shape), read_gateway_spec(spec),
+                               eventfds, sockets);
+           })
+      .def("run",
+           [](Gateway& self) -> nb::object {
+             std::optional<Gateway::Breakage> breakage;
+             without_gil([&] { breakage = self.run(); });
+             if (!breakage) return nb::none();
+ return nb::make_tuple(breakage->host, breakage->reason.c_str());
+           })
+      .def("stop", &Gateway::stop);
 }
 
 void bind_driver(nb::module_& module) {
@@ -108,7 +126,11 @@ void bind_driver(nb::module_& module) {
       .def(nb::new_([](nb::handle spec, nb::object events) {
         return std::make_shared<Driver>(read_driver_spec(spec), events);
       }))
-      .def("connect", &Driver::connect)
+      .def("connect", [](Driver& self, std::shared_ptr<Memory> memory, const Eventfds& eventfds, nb::list specs) {
+        std::vector<OutboxSpec> outboxes;
+        for (nb::handle spec : specs) outboxes.push_back(read_outbox(Fields(spec)));
+        self.connect(memory, eventfds, outboxes);
+      })
       .def("submit", &Driver::submit)
       .def("submit_within_turn",
            [](Driver& self, nb::tuple args, nb::dict kwargs) {
@@ -191,6 +213,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_errno);
   bind_codec(module);
   bind_memory(module);
+  bind_gateway(module);
   bind_driver(module);
   bind_actor(module);
 }

@@ -5,6 +5,7 @@
 #include "codec/encoder.cpp"
 #include "codec/memory.cpp"
 #include "core/arena.cpp"
+#include "core/gateway.cpp"
 #include "engine/channel.cpp"
 #include "engine/driver.cpp"
 #include "engine/execution.cpp"

@@ -12,6 +12,7 @@ import textwrap
 import hypothesis
 import pytest
 import ray
+from ray.cluster_utils import Cluster
 from ray.dag import DAGContext
 
 import ray_asyncdag
@@ -36,9 +37,19 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    context = ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False)
-    yield context.address_info["gcs_address"]
+def nodes():
+    nodes = Cluster(
+        initialize_head=True,
+        head_node_args={"num_cpus": 2, "include_dashboard": False, "num_gpus": None},
+    )
+    yield nodes
+    nodes.shutdown()
+
+
+@pytest.fixture(scope="session")
+def cluster(nodes):
+    ray.init(nodes.address, log_to_driver=False)
+    yield nodes.address
     ray.shutdown()
 
 

@@ -1,5 +1,6 @@
 """Actors and small tools that many tests use."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -96,14 +97,12 @@ def refuse_odd(number):
 
 def shared_bytes(pid="self"):
     """The memory behind each graph's file that the process has open."""
-    total = 0
+    sizes = {}
     for entry in Path(f"/proc/{pid}/fd").iterdir():
-        try:
+        with contextlib.suppress(FileNotFoundError):
             if os.readlink(entry).startswith("/memfd:ray_asyncdag "):
-                total += entry.stat().st_blocks * 512
-        except FileNotFoundError:
-            pass
-    return total
+                sizes[entry.stat().st_ino] = entry.stat().st_blocks * 512
+    return sum(sizes.values())
 
 
 def graph_mappings(pid="self"):

@@ -16,7 +16,7 @@ from ray.dag import InputNode
 import ray_asyncdag
 from ray_asyncdag import GraphMemoryError
 from ray_asyncdag.channels import shared_memory
-from ray_asyncdag.runtime.driver import registry, supervision
+from ray_asyncdag.runtime.driver import supervision
 from tests.helpers import Worker, chain, eventually, graph_mappings, run, shared_bytes
 
 MIB = 1 << 20
@@ -85,8 +85,8 @@ def test_a_result_that_waits_for_memory_is_already_captured(workers, compiled, g
 def test_graphs_share_the_default_limit_and_yield_what_they_do_not_use(
     workers, compiled, monkeypatch
 ):
-    monkeypatch.setattr(registry, "_default_budget", {})
-    monkeypatch.setattr(registry.process, "memory_of_container", lambda: 16 * MIB)
+    monkeypatch.setattr(shared_memory, "_default_budget", {})
+    monkeypatch.setattr(shared_memory.process, "memory_of_container", lambda: 16 * MIB)
     first, second = (compiled(chain((worker, zeros))) for worker in workers[:2])
     held = run(first, 6 * MIB)
     with pytest.raises(GraphMemoryError):
@@ -165,26 +165,24 @@ def test_an_idle_graph_sleeps(worker, compiled):
 
 
 def test_the_handover_gives_nothing_to_a_guest_without_the_secret():
-    def greet(data):
+    def greet(address, data):
         with socket.socket(socket.AF_UNIX) as guest:
-            guest.connect(handover.address.path)
+            guest.connect(address.path)
             guest.sendall(data)
             return socket.recv_fds(guest, 100, 10)[:2]
 
-    def visit():
-        with shared_memory.visit(handover.address, 1, 1) as (connection, descriptors), connection:
+    def visit(address):
+        with shared_memory.visit(address, 1, 1) as (connection, descriptors), connection:
             return os.fstat(descriptors[0]).st_mode & 0o777
 
     async def main():
-        serving = asyncio.create_task(handover.serve())
+        handover = shared_memory.Handover(lambda seat: [region.fileno()])
         for data in (bytes(36), b"short"):
-            assert await asyncio.to_thread(greet, data) == (b"", [])
-        assert await asyncio.to_thread(visit) == 0o600
-        serving.cancel()
+            assert await asyncio.to_thread(greet, handover.address, data) == (b"", [])
+        assert await asyncio.to_thread(visit, handover.address) == 0o600
+        await handover.until_admitted([1])
+        assert list(handover.connections) == [1]
+        await handover.close()
 
     with shared_memory.new_region() as region:
-        handover = shared_memory.Handover(lambda seat: [region.fileno()])
         asyncio.run(main())
-    handover.close()
-    handover.connections.pop(1).close()
-    assert not handover.connections

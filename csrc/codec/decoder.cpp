@@ -190,6 +190,9 @@ class Decoder {
 
 }  // namespace
 
-nb::object decode(const Received& message) { return Decoder(message).item(); }
+nb::object decode(const Received& message) {
+  if (message.envelope.flags & kDropped) call(CodecHooks::get().refuse_dropped);
+  return Decoder(message).item();
+}
 
 }  // namespace asyncdag

@@ -10,6 +10,7 @@ struct CodecHooks {
   nb::object describe_class, dump_class, load_class;
   nb::object dump_value, load_value;
   nb::object describe_tensor, gather_tensor, load_tensor;
+  nb::object refuse_dropped;
 
   static CodecHooks& get() {
     static auto* hooks = new CodecHooks;

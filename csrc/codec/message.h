@@ -1,7 +1,7 @@
 // A value on its way out (Draft) and on its way in (Received), and the format between them.
 //
 // A message is a stream of tagged items. Large payloads stay out of it and are listed as buffers;
-// classes are listed too. Both ends run the same build, so numbers are in native byte order.
+// classes are listed too.
 #pragma once
 
 #include <cstring>
@@ -11,6 +11,7 @@
 
 #include "codec/classes.h"
 #include "codec/memory.h"
+#include "core/format.h"
 
 namespace asyncdag {
 
@@ -47,33 +48,10 @@ inline constexpr std::size_t kSmallestSharedArray = 1 << 10;
 // Bytes and text are copied out anyway; a block of their own only saves one pass.
 inline constexpr std::size_t kSmallestSharedText = 16 << 10;
 
-enum MessageFlag : std::uint16_t {
-  kFailure = 1,    // The value describes the exception of Envelope::failed_step.
-  kHasTables = 2,  // Buffers and classes are listed after the stream.
-  kSpilled = 4,    // The slot names a block that holds the body.
-  kHasRefs = 8,    // The value contains ObjectRefs or ActorHandles.
-};
-
 template <typename Number>
 void put(std::string& stream, Number number) {
   stream.append(reinterpret_cast<const char*>(&number), sizeof number);
 }
-
-class Cursor {
- public:
-  explicit Cursor(const char* position) : position_(position) {}
-
-  const char* skip(std::size_t size) { return std::exchange(position_, position_ + size); }
-  template <typename Number>
-  Number take() {
-    Number number;
-    std::memcpy(&number, skip(sizeof number), sizeof number);
-    return number;
-  }
-
- private:
-  const char* position_;
-};
 
 struct Draft {
   struct Buffer {

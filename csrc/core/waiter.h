@@ -23,12 +23,12 @@ class Waiter {
   }
 
   // Returns whether arrived() became true. `began` is when the whole wait started, and `limit`
-  // is the most that the caller can spare from then.
+  // is the most that the caller can spare from then. Do not spin if arrived() is a system call.
   template <typename Arrived>
-  bool stay_awake(Arrived arrived, Nanos began, Nanos limit = kLongestPatience) {
+  bool stay_awake(Arrived arrived, Nanos began, Nanos limit = kLongestPatience, bool may_spin = true) {
     const Nanos deadline = began + std::min(patience_, limit);
     for (Nanos time = now(); time < deadline && time >= sleep_until_;) {
-      if (core_is_mine_) {
+      if (may_spin && core_is_mine_) {
         for (const Nanos spin_end = time + kSpin; time < spin_end; time = now()) {
           for (int i = 0; i < 8; ++i) {
             if (arrived()) return true;
@@ -36,16 +36,15 @@ class Waiter {
           }
         }
       }
-      if (arrived()) return true;
-      time = timed_yield(time);
+      time = timed_yield(may_spin ? time : now());
       if (arrived()) return true;
     }
     return false;
   }
 
   // Call after a wait that stay_awake() did not end.
-  void slept(Nanos whole_wait, Nanos limit = kLongestPatience) {
-    patience_ = whole_wait < limit ? kLongestPatience : std::max(patience_ / 2, kShortestPatience);
+  void slept(Nanos whole_wait) {
+    patience_ = whole_wait < kLongestPatience ? kLongestPatience : std::max(patience_ / 2, kShortestPatience);
   }
 
  private:

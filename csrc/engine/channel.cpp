@@ -9,22 +9,10 @@ constexpr std::size_t kMostClassesPerEdge = 1024;
 // A smaller slice is copied, or keeping it would pin far more memory than it shows.
 constexpr std::size_t kLargestWasteFactor = 8;
 
-struct BufferEntry {
-  std::uint64_t offset;
-  BlockId block;
-  std::uint32_t writable;
-};
-
 struct ClassEntry {
   std::uint64_t token;
   std::uint32_t pickled_size;  // Zero if an earlier message defined it.
   std::uint32_t is_kept;
-};
-
-// The last bytes of a body with tables.
-struct Trailer {
-  std::uint64_t tables_offset;
-  std::uint32_t buffers, classes;
 };
 
 }  // namespace
@@ -100,7 +88,7 @@ void Outbox::append_tables(Draft& draft) const {
                         static_cast<std::uint32_t>(draft.classes.size())};
   for (const Draft::Buffer& buffer : draft.buffers) {
     const Lease& lease = Lease::of(buffer.owner);
-    put(draft.stream, BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data), lease.block,
+    put(draft.stream, BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data), buffer.size, lease.block,
                                   buffer.wants_writing && has_one_consumer_});
   }
   draft.keeps_classes = classes_sent_.size() < kMostClassesPerEdge;
@@ -152,11 +140,12 @@ Received Inbox::take() {
 
 void Inbox::read_tables(Received& message) {
   const std::string_view body = message.body();
-  const auto trailer = Cursor(body.data() + body.size() - sizeof(Trailer)).take<Trailer>();
+  const Trailer trailer = trailer_of(body);
   Cursor cursor(body.data() + trailer.tables_offset);
   message.buffers.reserve(trailer.buffers);
   for (std::uint32_t i = 0; i < trailer.buffers; ++i) {
     const auto entry = cursor.take<BufferEntry>();
+    if (entry.block == kNoBlock) continue;
     message.buffers.push_back({memory_.accept(entry.block, entry.writable), entry.offset});
   }
   for (std::uint32_t i = 0; i < trailer.classes; ++i) {

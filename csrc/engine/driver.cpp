@@ -6,12 +6,11 @@
 namespace asyncdag {
 
 Driver::Connection::Connection(std::shared_ptr<Memory> shared,
-                               const std::unordered_map<std::uint32_t, int>& eventfds,
-                               const DriverSpec& spec)
+                               const std::unordered_map<std::uint32_t, int>& eventfds, const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec)
     : memory(std::move(shared)),
       doorbells(memory->region(), eventfds),
       bell(doorbells.of(memory->seat())) {
-  for (const auto& input : spec.inputs) inputs.emplace_back(*memory, doorbells, input.outbox);
+  for (const OutboxSpec& outbox : outboxes) inputs.emplace_back(*memory, doorbells, outbox);
   for (const std::uint32_t ring : spec.sinks) sinks.emplace_back(*memory, ring);
   for (const std::uint32_t ring : spec.alarms) alarms.emplace_back(*memory, ring);
 }
@@ -20,8 +19,8 @@ Driver::Driver(DriverSpec spec, nb::object events)
     : spec_(std::move(spec)), events_(std::move(events)), window_(std::bit_ceil(spec_.window)) {}
 
 void Driver::connect(std::shared_ptr<Memory> memory,
-                     const std::unordered_map<std::uint32_t, int>& eventfds) {
-  auto connection = std::make_shared<Connection>(std::move(memory), eventfds, spec_);
+                     const std::unordered_map<std::uint32_t, int>& eventfds, const std::vector<OutboxSpec>& outboxes) {
+  auto connection = std::make_shared<Connection>(std::move(memory), eventfds, outboxes, spec_);
   connection->memory->region().oldest_execution().store(retired_);
   ++progress_;
   if (const auto old = std::exchange(connection_, std::move(connection)))

@@ -15,7 +15,6 @@ struct DriverSpec {
   struct Input {
     nb::object selector;  // A position, a keyword, or None for `constant`.
     nb::object constant;
-    OutboxSpec outbox;
   };
 
   std::vector<Input> inputs;
@@ -35,8 +34,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
   // `events` is a DriverEvents (ray_asyncdag/runtime/driver/events.py).
   Driver(DriverSpec spec, nb::object events);
 
-  void connect(std::shared_ptr<Memory> memory,
-               const std::unordered_map<std::uint32_t, int>& eventfds);
+  void connect(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>& eventfds, const std::vector<OutboxSpec>& outboxes);
   // Lets no further step start, and wakes every process.
   void halt();
   // Ends the unfinished executions from `first` on with `error`.
@@ -76,8 +74,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
   friend class Execution;
 
   struct Connection {
-    Connection(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>&,
-               const DriverSpec& spec);
+    Connection(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>&, const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec);
     std::shared_ptr<Memory> memory;
     Doorbells doorbells;
     Doorbell bell;

@@ -183,7 +183,7 @@ void Program::fail(nb::handle error) {
     if (alarm_.prepare(draft, Claim::kError)) alarm_.publish(draft, execution_);
   }
   if (stops_on_error_) {
-    call(events_.attr("stopped"));
+    call(events_.attr("stopped"), nb::int_(execution_));
   } else {
     pass_on(failure);
   }

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/gateway.h"
 #include "engine/driver.h"
 #include "engine/program.h"
 
@@ -45,8 +46,7 @@ inline OutboxSpec read_outbox(const Fields& outbox) {
 inline DriverSpec read_driver_spec(nb::handle object) {
   const Fields spec(object);
   const auto read_input = [](const Fields& input) {
-    return DriverSpec::Input{input.object("selector"), input.object("constant"),
-                             read_outbox(Fields(input.object("outbox")))};
+    return DriverSpec::Input{input.object("selector"), input.object("constant")};
   };
   return {spec.each("inputs", read_input),
           spec.get("fewest_positional"),
@@ -58,6 +58,18 @@ inline DriverSpec read_driver_spec(nb::handle object) {
           spec.get("window"),
           spec.get<bool>("has_independent_outputs"),
           spec.get<bool>("stops_on_error")};
+}
+
+inline GatewaySpec read_gateway_spec(nb::handle object) {
+  const Fields spec(object);
+  const auto read_export = [](const Fields& each) {
+    return GatewaySpec::Export{each.get("ring"), each.numbers("hosts")};
+  };
+  const auto read_import = [](const Fields& each) {
+    return GatewaySpec::Import{each.get("ring"), each.numbers("readers"), each.get<bool>("is_alarm")};
+  };
+  return {spec.get("seat"), spec.get<bool>("is_with_driver"), spec.each("exports", read_export),
+          spec.each("imports", read_import)};
 }
 
 inline StepSpec read_step(const Fields& step) {

@@ -5,7 +5,6 @@ from typing import Protocol
 import ray
 import ray._common.utils
 import ray._private.utils
-import ray.dag.compiled_dag_node
 
 from ray_asyncdag._ray import private
 

@@ -6,6 +6,15 @@ import types
 from ray_asyncdag import _native
 from ray_asyncdag._ray import serialization
 from ray_asyncdag.channels import classes, pickling, tensors
+from ray_asyncdag.errors import GraphMemoryError
+
+
+def _refuse_dropped() -> None:
+    raise GraphMemoryError(
+        "A value from another host was dropped, because results and inputs that are still "
+        "referenced fill max_memory on this one. Copy or drop the arrays and refs that you keep, "
+        "or compile with a larger max_memory."
+    )
 
 
 @functools.cache
@@ -20,6 +29,7 @@ def set_up() -> None:
         describe_tensor=tensors.describe,
         gather_tensor=tensors.gather,
         load_tensor=tensors.load,
+        refuse_dropped=_refuse_dropped,
     )
     _native.set_codec_hooks(hooks)
     serialization.register_ray_reducers()

@@ -11,6 +11,7 @@ import os
 import secrets
 import socket
 import struct
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -18,6 +19,8 @@ from typing import BinaryIO
 import ray
 
 from ray_asyncdag import _native
+from ray_asyncdag._ray import process
+from ray_asyncdag.channels.acceptor import Acceptor
 
 _SECRET_BYTES = 32
 _GREETING = struct.Struct(f"{_SECRET_BYTES}sI")
@@ -57,6 +60,20 @@ class Budget:
         self.file.close()
 
 
+_default_budget: "weakref.WeakValueDictionary[int, Budget]" = weakref.WeakValueDictionary()
+
+
+def budget_for(max_memory: int | None) -> Budget:
+    """Of the graphs that this process sets up, those without a limit of their own share one."""
+    if max_memory is not None:
+        return Budget(max_memory)
+    budget = _default_budget.get(os.getpid())
+    if budget is None:
+        budget = Budget(process.memory_of_container() // 2)
+        _default_budget[os.getpid()] = budget
+    return budget
+
+
 def host_key() -> str:
     """Equal for processes that can hand memory to each other and belong to one Ray node."""
     network = os.stat("/proc/self/ns/net").st_ino
@@ -70,8 +87,8 @@ class Address:
     host_secret: bytes
 
 
-class Handover:
-    """Serves descriptors to the guests that hold its address, and keeps their connections."""
+class Handover(Acceptor):
+    """Serves descriptors to the guests that hold its address. They are named by seat."""
 
     def __init__(self, descriptors_for: Callable[[int], list[int]]) -> None:
         self.address = Address(
@@ -79,44 +96,25 @@ class Handover:
             secrets.token_bytes(_SECRET_BYTES),
             secrets.token_bytes(_SECRET_BYTES),
         )
-        self.connections: dict[int, socket.socket] = {}
         self._descriptors_for = descriptors_for
-        self._greetings: set[asyncio.Task[None]] = set()
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.setblocking(False)
-        self._listener.bind(self.address.path)
-        self._listener.listen(socket.SOMAXCONN)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.setblocking(False)
+        listener.bind(self.address.path)
+        listener.listen(socket.SOMAXCONN)
+        super().__init__(listener)
 
-    async def serve(self) -> None:
-        """Runs until cancelled."""
-        try:
-            while True:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                greeting = asyncio.create_task(self._greet(connection))
-                self._greetings.add(greeting)
-                greeting.add_done_callback(self._greetings.discard)
-        finally:
-            for greeting in self._greetings:
-                greeting.cancel()
-            await asyncio.gather(*self._greetings, return_exceptions=True)
-
-    def close(self) -> None:
-        self._listener.close()
-
-    async def _greet(self, connection: socket.socket) -> None:
-        with contextlib.ExitStack() as unless_admitted, contextlib.suppress(OSError, struct.error):
-            unless_admitted.enter_context(connection)
-            data = await asyncio.get_running_loop().sock_recv(connection, _GREETING.size)
-            secret, seat = _GREETING.unpack(data)
-            if not hmac.compare_digest(secret, self.address.guest_secret):
-                return
-            connection.sendall(self.address.host_secret)
-            descriptors = self._descriptors_for(seat)
-            for start in range(0, len(descriptors), _DESCRIPTORS_AT_ONCE):
-                batch = descriptors[start : start + _DESCRIPTORS_AT_ONCE]
-                socket.send_fds(connection, [b"."], batch)
-            self.connections[seat] = connection
-            unless_admitted.pop_all()
+    async def _admit(
+        self, connection: socket.socket, cleanup: contextlib.ExitStack
+    ) -> tuple[int, socket.socket]:
+        data = await asyncio.get_running_loop().sock_recv(connection, _GREETING.size)
+        secret, seat = _GREETING.unpack(data.ljust(_GREETING.size))
+        if not hmac.compare_digest(secret, self.address.guest_secret):
+            raise PermissionError("wrong secret")
+        connection.sendall(self.address.host_secret)
+        descriptors = self._descriptors_for(seat)
+        for start in range(0, len(descriptors), _DESCRIPTORS_AT_ONCE):
+            socket.send_fds(connection, [b"."], descriptors[start : start + _DESCRIPTORS_AT_ONCE])
+        return seat, connection
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The control connection between a graph's driver and one actor. It carries no user data.
+"""The control connection between a graph's driver and one actor or hub. It carries no user data.
 
 Its end of file is how each side learns that the other has died.
 """
@@ -15,18 +15,25 @@ from collections.abc import AsyncIterator, Iterator
 from ray_asyncdag import _native
 
 
-class Signal(enum.Enum):
+class Signal(enum.IntEnum):
     # From the driver.
-    CLOSE = b"c"
+    CLOSE = enum.auto()
     # Like CLOSE, after a death or a crash: transfers that are under way will never end.
-    ABORT = b"a"
+    ABORT = enum.auto()
+    TRIM = enum.auto()
+    SEAT_IS_GONE = enum.auto()
     # From an actor.
-    IDLE = b"i"
-    STOPPED = b"s"
-    CRASHED = b"x"
-    SHORT_OF_MEMORY = b"m"
-    HOLDS_REFS = b"r"
+    IDLE = enum.auto()
+    STOPPED = enum.auto()
+    CRASHED = enum.auto()
+    SHORT_OF_MEMORY = enum.auto()
+    HOLDS_REFS = enum.auto()
+    # From a hub.
+    LOST_HOST = enum.auto()
 
+
+# A signal and the seat, host or execution that it is about.
+_MESSAGE = struct.Struct("<BQ")
 
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
@@ -35,27 +42,39 @@ class Link:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._connection = connection
+        # False if it ended for lack of an answer: the peer may be alive but out of reach.
+        self.was_closed_by_peer = True
         _links.add(self)
 
-    def send(self, signal: Signal) -> None:
+    def send(self, signal: Signal, subject: int = 0) -> None:
         """Any thread may send. A peer that has gone shows as end of file, not here."""
         with contextlib.suppress(OSError):
-            self._connection.send(signal.value, socket.MSG_NOSIGNAL)
+            self._connection.send(_MESSAGE.pack(signal, subject), socket.MSG_NOSIGNAL)
 
-    async def signals(self) -> AsyncIterator[Signal]:
-        """Ends when the peer has closed the link or died."""
+    async def signals(self) -> AsyncIterator[tuple[Signal, int]]:
+        """Ends when the peer has closed the link, died, or stopped answering."""
         loop = asyncio.get_running_loop()
-        with self._watching_peer(loop), contextlib.suppress(ConnectionError):
-            while data := await loop.sock_recv(self._connection, 4096):
-                for position in range(len(data)):
-                    yield Signal(data[position : position + 1])
+        unread = b""
+        with self._watching_peer(loop):
+            while True:
+                try:
+                    data = await loop.sock_recv(self._connection, 4096)
+                except OSError as error:
+                    self.was_closed_by_peer, data = isinstance(error, ConnectionError), b""
+                if not data:
+                    return
+                unread += data
+                whole = len(unread) - len(unread) % _MESSAGE.size
+                for signal, subject in _MESSAGE.iter_unpack(unread[:whole]):
+                    yield Signal(signal), subject
+                unread = unread[whole:]
 
     @contextlib.contextmanager
     def _watching_peer(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         """A child that the peer forked from native code keeps the socket open after its death."""
         credentials = self._connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         with contextlib.ExitStack() as stack:
-            # This fails for a peer that is already dead, or in another PID namespace.
+            # This fails for a peer that is dead, in another PID namespace or on another host.
             with contextlib.suppress(OSError):
                 pidfd = _native.open_pidfd(struct.unpack("iII", credentials)[0])
                 stack.callback(os.close, pidfd)

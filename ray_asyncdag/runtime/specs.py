@@ -4,19 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan
-
 
 @dataclass(frozen=True)
 class Shape:
     seats: int
     rings: int
     ring_capacity: int
-
-    @staticmethod
-    def of(plan: Plan, window: int) -> "Shape":
-        rings = len(plan.edges) + len(plan.actor_seats)
-        return Shape(len(plan.seat_names), rings, 1 << (window - 1).bit_length())
 
 
 @dataclass(frozen=True)
@@ -26,23 +19,11 @@ class OutboxSpec:
     has_one_consumer: bool
     landing: str | None = None
 
-    @staticmethod
-    def of(edge: Edge) -> "OutboxSpec":
-        return OutboxSpec(
-            edge.id, edge.readers, edge.consumers == 1, edge.hint.device if edge.hint else None
-        )
-
-    @staticmethod
-    def alarm(plan: Plan, seat: int) -> "OutboxSpec":
-        """After the edges' rings comes one for each actor, for early word of a failure."""
-        return OutboxSpec(len(plan.edges) + seat - 1, (DRIVER,), has_one_consumer=True)
-
 
 @dataclass(frozen=True)
 class InputSpec:
     selector: int | str | None
     constant: object
-    outbox: OutboxSpec
 
 
 @dataclass(frozen=True)
@@ -95,3 +76,24 @@ class ProgramSpec:
     outboxes: list[OutboxSpec]
     alarm: OutboxSpec
     stops_on_error: bool
+
+
+@dataclass(frozen=True)
+class ExportSpec:
+    ring: int
+    hosts: list[int]
+
+
+@dataclass(frozen=True)
+class ImportSpec:
+    ring: int
+    readers: list[int]
+    is_alarm: bool
+
+
+@dataclass(frozen=True)
+class GatewaySpec:
+    seat: int
+    is_with_driver: bool
+    exports: list[ExportSpec]
+    imports: list[ImportSpec]

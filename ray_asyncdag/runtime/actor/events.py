@@ -61,8 +61,8 @@ class ProgramEvents:
             self._memory.leave()
             self._link.send(Signal.CRASHED)
 
-    def stopped(self) -> None:
-        self._link.send(Signal.STOPPED)
+    def stopped(self, execution: int) -> None:
+        self._link.send(Signal.STOPPED, execution)
 
     def short_of_memory(self) -> None:
         self._link.send(Signal.SHORT_OF_MEMORY)

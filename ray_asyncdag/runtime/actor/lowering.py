@@ -7,7 +7,7 @@ from typing import Any
 from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Value
 from ray_asyncdag.compiler.tensor_plan import Announce, Transmit, Vote
 from ray_asyncdag.runtime.actor.share import Share
-from ray_asyncdag.runtime.specs import OutboxSpec, ProgramSpec, ReceiveSpec, ResultSpec, StepSpec
+from ray_asyncdag.runtime.specs import ProgramSpec, ReceiveSpec, ResultSpec, StepSpec
 
 Method = Callable[..., Any]
 
@@ -61,7 +61,7 @@ def lower(
         steps=[*map(lower_step, share.steps, [*share.steps[1:], None])],
         registers=[*share.constants.values(), *[None] * len(last_reader)],
         inboxes=[edge.id for edge in share.incoming],
-        outboxes=[OutboxSpec.of(edge) for edge in share.outgoing],
+        outboxes=share.outboxes,
         alarm=share.alarm,
         stops_on_error=stops_on_error,
     )

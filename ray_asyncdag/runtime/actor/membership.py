@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
-from ray_asyncdag.channels import codec, pinning, shared_memory
+from ray_asyncdag.channels import codec, network, pinning, shared_memory
 from ray_asyncdag.channels.devices import own_gpu
 from ray_asyncdag.compiler.plan import DRIVER, Step
 from ray_asyncdag.compiler.tensor_plan import Site
-from ray_asyncdag.runtime import forking
+from ray_asyncdag.runtime import encryption, forking
 from ray_asyncdag.runtime.actor.events import HeldRefs, ProgramEvents
 from ray_asyncdag.runtime.actor.loop_host import LoopHost
 from ray_asyncdag.runtime.actor.lowering import lower
@@ -39,6 +39,8 @@ class Invitation:
     first_execution: int
     stops_on_error: bool
     compiling_seat: int | None
+    # For an actor on another host than the driver's: where to call it, and under which name.
+    call_back: tuple[network.Endpoint, int, network.Terms] | None
 
 
 @functools.cache
@@ -85,6 +87,11 @@ def open_groups(instance: object, session_id: str, offers: dict[int, Any]) -> No
         membership.groups.open(offers)
 
 
+def activity(instance: object, session_id: str) -> tuple[int, int, int] | None:
+    membership = _memberships.get(session_id)
+    return membership.activity() if membership else None
+
+
 def last_words(instance: object, session_id: str) -> str:
     membership = _memberships.get(session_id)
     return membership.events.last_words if membership else ""
@@ -115,12 +122,18 @@ class _Membership:
     ) -> None:
         self.groups = groups
         self._session_id = invitation.session_id
+        self._seat = share.seat
+        # On its own host, the driver also runs the gateway, which has the last seat.
+        self._drivers_seats = [] if invitation.call_back else [DRIVER, invitation.shape.seats - 1]
         self._is_closing = False
         self._has_open_groups = groups is not None
-        seats = share.seats_to_ring()
+        seats = share.bells
         with shared_memory.visit(invitation.address, share.seat, 2 + len(seats)) as handed:
             connection, (region, budget, *eventfds) = handed
             self._memory = _native.Memory(region, budget, invitation.shape, share.seat)
+            if invitation.call_back is not None:
+                connection.close()
+                connection = supervisor.run(network.dial(*invitation.call_back, encryption.wrap))
             self._link = Link(connection)
             self.events = ProgramEvents(share, self._memory, self._link)
             self._program: _native.Program | None = _native.Program(
@@ -133,6 +146,10 @@ class _Membership:
                 self.events,
             )
 
+    def activity(self) -> tuple[int, int, int]:
+        execution, step, activity = self._memory.activity_of(self._seat)
+        return execution, step, activity.value
+
     def start(self, instance: object) -> None:
         assert self._program is not None
         host().run(instance, self._program, self._on_program_end)
@@ -141,11 +158,14 @@ class _Membership:
     async def _follow_driver(self) -> None:
         helpers = [asyncio.create_task(self._watch_groups())] if self.groups else []
         try:
-            async for signal in self._link.signals():
-                self._stop(is_orderly=signal is Signal.CLOSE)
+            async for signal, seat in self._link.signals():
+                if signal is Signal.SEAT_IS_GONE:
+                    self._memory.mark_left([seat])
+                else:
+                    self._stop(is_orderly=signal is Signal.CLOSE)
             # The driver has left or died.
             self._stop(is_orderly=False)
-            self._memory.mark_left([DRIVER])
+            self._memory.mark_left(self._drivers_seats)
         finally:
             del _memberships[self._session_id]
             self.events.surrender_refs()

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_asyncdag._ray import accelerators
-from ray_asyncdag.compiler.plan import DRIVER, Bindings, Constant, Edge, Plan, Step
+from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan, Step
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
 from ray_asyncdag.runtime.specs import OutboxSpec
+from ray_asyncdag.runtime.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,11 @@ class Share:
     steps: list[Step]
     incoming: list[Edge]
     outgoing: list[Edge]
+    outboxes: list[OutboxSpec]
     alarm: OutboxSpec
+    bells: list[int]
     constants: dict[Constant, object]
     tensors: TensorShare | None
-
-    def seats_to_ring(self) -> list[int]:
-        readers = (seat for edge in self.outgoing for seat in edge.readers)
-        return sorted({DRIVER, self.seat, *readers})
 
 
 def _tensor_shares(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, TensorShare]:
@@ -77,7 +76,9 @@ def _tensor_shares(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, 
     }
 
 
-def shares_of(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, Share]:
+def shares_of(
+    plan: Plan, bindings: Bindings, topology: Topology, overlaps: bool
+) -> dict[int, Share]:
     tensors = _tensor_shares(plan, bindings, overlaps)
     incoming: dict[int, list[Edge]] = defaultdict(list)
     outgoing: dict[int, list[Edge]] = defaultdict(list)
@@ -93,7 +94,9 @@ def shares_of(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, Share
             incoming=incoming[seat],
             outgoing=outgoing[seat],
             tensors=tensors.get(seat),
-            alarm=OutboxSpec.alarm(plan, seat),
+            outboxes=[topology.outbox(edge) for edge in outgoing[seat]],
+            alarm=topology.alarm(seat),
+            bells=topology.bells_of(seat),
             constants={
                 value: bindings.constants[value.index]
                 for step in steps

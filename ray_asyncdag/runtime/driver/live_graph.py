@@ -47,6 +47,7 @@ class LiveGraph:
         # How long the supervisor waits for running methods once the graph is closed.
         self.deadline = math.inf
         self.wake_supervisor: Callable[[], None] = lambda: None
+        self.trim_session: Callable[[], None] = lambda: None
         self.has_ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.has_ended.set_running_or_notify_cancel()
 
@@ -102,8 +103,7 @@ class LiveGraph:
     def trim(self) -> None:
         """Gives memory that is free, but kept for speed, back to the kernel."""
         self.driver.drain()
-        if (memory := self.memory) is not None:
-            memory.trim()
+        self.trim_session()
 
 
 class Deadline:

@@ -2,7 +2,8 @@
 
 from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Plan
 from ray_asyncdag.runtime.options import Options
-from ray_asyncdag.runtime.specs import DriverSpec, InputSpec, OutboxSpec
+from ray_asyncdag.runtime.specs import DriverSpec, InputSpec
+from ray_asyncdag.runtime.topology import alarm_ring
 
 _DEFAULT_WINDOW = 64
 _LARGEST_WINDOW = 4096
@@ -19,7 +20,6 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> DriverSpec:
             InputSpec(
                 edge.value.key if isinstance(edge.value, Argument) else None,
                 bindings.constants[edge.value.index] if isinstance(edge.value, Constant) else None,
-                OutboxSpec.of(edge),
             )
             for edge in plan.edges
             if edge.writer == DRIVER
@@ -29,7 +29,7 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> DriverSpec:
         takes_other_keywords=plan.signature.takes_other_keywords,
         sinks=[edge.id for edge in sinks],
         outputs=[sink_of[value] for value in plan.outputs],
-        alarms=[OutboxSpec.alarm(plan, seat).ring for seat in plan.actor_seats],
+        alarms=[alarm_ring(plan, seat) for seat in plan.actor_seats],
         window=_window(plan, options),
         has_independent_outputs=options.independent_outputs,
         stops_on_error=options.on_error == "stop",

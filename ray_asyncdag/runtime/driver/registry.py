@@ -4,10 +4,8 @@ import concurrent.futures
 import functools
 import os
 import time
-import weakref
 
 from ray_asyncdag._ray import actors, process
-from ray_asyncdag.channels import shared_memory
 from ray_asyncdag.errors import GraphClosedError
 from ray_asyncdag.runtime import options
 from ray_asyncdag.runtime.background import supervisor
@@ -19,9 +17,6 @@ _SHUTDOWN_SECONDS = 3.0
 CLOSING_SECONDS = 5.0
 
 _graphs: set[LiveGraph] = set()
-_default_budget: "weakref.WeakValueDictionary[int, shared_memory.Budget]" = (
-    weakref.WeakValueDictionary()
-)
 
 
 def add(graph: LiveGraph) -> None:
@@ -31,17 +26,6 @@ def add(graph: LiveGraph) -> None:
 
 def remove(graph: LiveGraph) -> None:
     _graphs.discard(graph)
-
-
-def budget_for(max_memory: int | None) -> shared_memory.Budget:
-    """Graphs without a limit of their own share one."""
-    if max_memory is not None:
-        return shared_memory.Budget(max_memory)
-    budget = _default_budget.get(os.getpid())
-    if budget is None:
-        budget = shared_memory.Budget(process.memory_of_container() // 2)
-        _default_budget[os.getpid()] = budget
-    return budget
 
 
 def trim_others(graph: LiveGraph) -> None:

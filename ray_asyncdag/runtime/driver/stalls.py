@@ -1,6 +1,7 @@
 """Says who waits for whom when a graph has made no progress for a long time."""
 
 import time
+from collections.abc import Awaitable, Callable
 
 from ray_asyncdag import _native
 from ray_asyncdag._native import Activity
@@ -9,6 +10,9 @@ from ray_asyncdag.runtime.background import logger
 
 STALL_SECONDS = 10.0
 _MOST_LINES = 20
+
+# For each seat: its execution, its step, and what it is doing about that.
+Places = dict[int, tuple[int, int, Activity]]
 
 
 class StallLog:
@@ -21,14 +25,14 @@ class StallLog:
         self._since = time.monotonic()
         self._logged: set[tuple[str, ...]] = set()
 
-    def check(self, driver: _native.Driver, memory: _native.Memory) -> None:
+    async def check(self, driver: _native.Driver, look: Callable[[], Awaitable[Places]]) -> None:
         if driver.retired == driver.submitted or driver.retired != self._retired:
             self._retired, self._since = driver.retired, time.monotonic()
             return
         waited = time.monotonic() - self._since
         if waited < STALL_SECONDS:
             return
-        lines = tuple(who_waits(self._plan, memory, driver.retired)[:_MOST_LINES])
+        lines = tuple(who_waits(self._plan, await look(), driver.retired)[:_MOST_LINES])
         if lines and lines not in self._logged:
             self._logged.add(lines)
             logger.warning(
@@ -40,14 +44,14 @@ class StallLog:
             )
 
 
-def who_waits(plan: Plan, memory: _native.Memory, execution: int) -> list[str]:
+def who_waits(plan: Plan, places: Places, execution: int) -> list[str]:
     """One line for each actor that has not finished the execution, the busy ones first."""
-    places = {seat: memory.activity_of(seat) for seat in plan.actor_seats}
 
     def has_run(step: int) -> bool:
-        return places[plan.steps[step].seat][:2] > (execution, step)
+        return places.get(plan.steps[step].seat, (0, 0))[:2] > (execution, step)
 
-    busy, waiting = [], []
+    busy = [f"{plan.seat_names[s]} does not answer" for s in plan.actor_seats if s not in places]
+    waiting = []
     for at_execution, step, activity in places.values():
         if at_execution > execution:
             continue

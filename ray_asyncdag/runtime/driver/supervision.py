@@ -11,19 +11,19 @@ from typing import Any
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
 
 from ray_asyncdag._ray import actors
+from ray_asyncdag.channels import network, shared_memory
 from ray_asyncdag.compiler.plan import Bindings
 from ray_asyncdag.errors import GraphClosedError, GraphDiedError
 from ray_asyncdag.runtime import options
 from ray_asyncdag.runtime.actor import membership
-from ray_asyncdag.runtime.actor.share import shares_of
 from ray_asyncdag.runtime.background import call_on, cancel_all, supervisor
 from ray_asyncdag.runtime.driver import registry
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 from ray_asyncdag.runtime.driver.ref_keeper import RefKeeper
-from ray_asyncdag.runtime.driver.session import Blueprint, Session
+from ray_asyncdag.runtime.driver.session import Session
 from ray_asyncdag.runtime.driver.stalls import StallLog
 from ray_asyncdag.runtime.link import Signal
-from ray_asyncdag.runtime.specs import Shape
+from ray_asyncdag.runtime.topology import DRIVERS_HOST
 
 _TICK_SECONDS = 1.0
 _IDLE_TICKS_BEFORE_TRIM = 10
@@ -37,20 +37,15 @@ class Supervision:
     def __init__(self, graph: LiveGraph, bindings: Bindings) -> None:
         self._graph = graph
         self._driver = graph.driver
-        self._blueprint = Blueprint(
-            plan=graph.plan,
-            shares=shares_of(graph.plan, bindings, graph.options.overlap_gpu_communication),
-            roster=graph.roster,
-            shape=Shape.of(graph.plan, graph.window),
-            stops_on_error=graph.options.on_error == "stop",
-        )
-        self._budget = registry.budget_for(graph.options.max_memory)
+        self._bindings = bindings
+        self._budget = shared_memory.budget_for(graph.options.max_memory)
         self._stall_log = StallLog(graph.id, graph.plan)
         self._opened: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._wake = asyncio.Event()
         self._helpers: set[asyncio.Task[Any]] = set()
         self._dead_seats: list[int] = []
         self._crashed_seats: list[int] = []
+        self._cut_hosts: list[tuple[int, int]] = []
         self._has_stopped = False
         self._drain_until = 0
 
@@ -105,9 +100,10 @@ class Supervision:
 
     async def _run_session(self) -> None:
         graph = self._graph
-        session = Session(self._blueprint, self._on_signal)
+        session = Session(graph, self._on_signal)
         self._dead_seats.clear()
         self._crashed_seats.clear()
+        self._cut_hosts.clear()
         try:
             if await self._open(session):
                 await self._watch(session)
@@ -117,29 +113,32 @@ class Supervision:
             limit = time.monotonic() + options.teardown_timeout()
             await session.stop_actors(
                 lambda: limit if graph.deadline == math.inf else graph.deadline,
-                is_orderly=not (self._dead_seats or self._crashed_seats),
+                is_orderly=not self._is_broken(),
             )
             await self._keeper.close()
-            graph.memory = None
+            graph.memory, graph.trim_session = None, lambda: None
             await session.close()
 
     async def _open(self, session: Session) -> bool:
         graph = self._graph
-        opening = asyncio.create_task(
-            session.open(self._driver, graph.eventfd.fileno(), self._budget.file.fileno())
-        )
+        opening = asyncio.create_task(session.open(self._bindings, self._budget))
         opening.add_done_callback(lambda _: self._wake.set())
         while not opening.done() and graph.closed_with is None:
             await self._next_wake()
         await cancel_all([opening])
         if graph.closed_with is not None:
             return False
-        if isinstance(opening.exception(), ActorUnavailableError):
-            # Ray is restarting it. If that fails, the next attempt raises ActorDiedError.
+        passing = (
+            (ActorUnavailableError, ConnectionError)
+            if self._opened.done()
+            else ActorUnavailableError
+        )
+        if isinstance(opening.exception(), passing):
+            # If Ray gives up on restarting or reaching it, a later attempt raises ActorDiedError.
             await asyncio.sleep(_RETRY_SECONDS)
             return False
         opening.result()
-        graph.memory = session.memory
+        graph.memory, graph.trim_session = session.memory, session.trim
         if not self._opened.done():
             self._opened.set_result(None)
         return True
@@ -151,12 +150,8 @@ class Supervision:
     async def _watch(self, session: Session) -> None:
         self._help(self._tick(session))
         while self._graph.closed_with is None or self._has_stopped:
-            if self._crashed_seats and not self._dead_seats:
-                await self._handle_crash(session, self._crashed_seats[0])
-                if not self._dead_seats:
-                    return
-            if self._dead_seats:
-                await self._handle_death(self._dead_seats[0])
+            if self._is_broken():
+                await self._handle_breakage(session)
                 return
             if self._has_stopped or self._graph.is_collected:
                 if self._driver.retired == self._driver.submitted:
@@ -165,18 +160,24 @@ class Supervision:
                 self._keep_draining()
             await self._next_wake()
 
+    def _is_broken(self) -> bool:
+        return bool(self._dead_seats or self._crashed_seats or self._cut_hosts)
+
     def _help(self, coroutine: Any) -> None:
         task = asyncio.create_task(coroutine)
         self._helpers.add(task)
         task.add_done_callback(self._helpers.discard)
         task.add_done_callback(lambda _: self._wake.set())
 
-    def _on_signal(self, session: Session, seat: int, signal: Signal | None) -> None:
+    def _on_signal(self, session: Session, seat: int, signal: Signal | None, subject: int) -> None:
         graph = self._graph
         if signal is Signal.HOLDS_REFS:
             self._keeper.collect_from(seat, session.id)
         elif signal is None:
             self._dead_seats.append(seat)
+            self._wake.set()
+        elif signal is Signal.LOST_HOST:
+            self._cut_hosts.append((session.topology.host_of[seat], subject))
             self._wake.set()
         elif signal is Signal.CRASHED:
             self._crashed_seats.append(seat)
@@ -184,7 +185,8 @@ class Supervision:
         elif session.memory is None or graph.memory is None:
             return
         elif signal is Signal.STOPPED:
-            self._stop_at(session.memory.run_limit, seat)
+            session.memory.limit_runs(subject)
+            self._stop_at(subject, seat)
         elif signal is Signal.SHORT_OF_MEMORY:
             registry.trim_others(graph)
             self._keep_draining()
@@ -209,52 +211,69 @@ class Supervision:
         self._driver.abandon(execution, error)
         self._wake.set()
 
-    async def _handle_crash(self, session: Session, seat: int) -> None:
-        """A peer's death breaks a transfer at once, and may be noticed here only a little later."""
+    async def _handle_breakage(self, session: Session) -> None:
+        graph = self._graph
         self._driver.halt()
-        await asyncio.sleep(_DEATH_NOTICE_SECONDS)
+        if not self._dead_seats:
+            # A death breaks transfers and connections at once, and shows on its link just after.
+            await asyncio.sleep(_DEATH_NOTICE_SECONDS)
+        cause: ActorDiedError
         if self._dead_seats:
+            seat = self._dead_seats[0]
+            cause = await _cause_of_death(graph.handles[seat], graph.plan.seat_names[seat])
+            closure = _died(graph.plan.seat_names[seat], cause)
+            if session.topology.host_of[seat] != DRIVERS_HOST:
+                ends = map(session.describe_host, (DRIVERS_HOST, session.topology.host_of[seat]))
+                cause.error_msg += "\nThe graph's connection from {} to {} has closed.".format(
+                    *ends
+                )
+        elif self._cut_hosts:
+            here, there = map(session.describe_host, self._cut_hosts[0])
+            cause = closure = GraphDiedError(
+                f"Channel closed: the connection from {here} to {there} was lost, so a host is "
+                f"down or cut off. To ride out longer stalls, raise {network.TIMEOUT_VARIABLE}.",
+                ActorDiedError(),
+            )
+        else:
+            self._close(await self._crash_report(session, self._crashed_seats[0]))
             return
-        reason = "its log may say why"
+        if not graph.options.restart:
+            graph.closed_with = graph.closed_with or closure
+        self._driver.abandon(0, cause)
+
+    async def _crash_report(self, session: Session, seat: int) -> GraphClosedError:
+        reason = "it does not say why"
         with contextlib.suppress(asyncio.TimeoutError, RayError):
             asking = self._graph.roster.ask(
                 membership.last_words, {seat: (session.id,)}, at_once=True
             )
             reason = (await asyncio.wait_for(asking, _CAUSE_SECONDS))[seat]
         name = self._graph.plan.seat_names[seat]
-        self._close(GraphClosedError(f"Channel closed: the graph broke in {name}: {reason}"))
-
-    async def _handle_death(self, seat: int) -> None:
-        graph = self._graph
-        self._driver.halt()
-        name = graph.plan.seat_names[seat]
-        cause = await _cause_of_death(graph.handles[seat], name)
-        if not graph.options.restart:
-            graph.closed_with = graph.closed_with or _died(name, cause)
-        self._driver.abandon(0, cause)
+        return GraphClosedError(f"Channel closed: the graph broke in {name}: {reason}")
 
     async def _tick(self, session: Session) -> None:
         graph, driver = self._graph, self._driver
         idle_ticks, last_progress = 0, -1
-        while (memory := session.memory) is not None:
+        look = functools.partial(session.activities, list(graph.plan.actor_seats))
+        while True:
             await asyncio.sleep(_TICK_SECONDS)
             driver.drain()
             driver.report_unclaimed_failures()
             graph.listeners.forget_closed_loops()
-            self._stall_log.check(driver, memory)
+            await self._stall_log.check(driver, look)
             idle_ticks = idle_ticks + 1 if driver.progress == last_progress else 0
             last_progress = driver.progress
             if idle_ticks == _IDLE_TICKS_BEFORE_TRIM:
-                memory.trim()
+                session.trim()
             if idle_ticks and driver.retired < driver.submitted:
                 self._look_for_silent_deaths(session)
 
     def _look_for_silent_deaths(self, session: Session) -> None:
-        """A child that an actor forked from native code keeps the actor's link open."""
+        """A child that a far actor forked from native code keeps that actor's link open."""
         for seat, handle in self._graph.handles.items():
             if actors.has_lost_its_process(handle):
                 session.give_up_on(seat)
-                self._on_signal(session, seat, None)
+                self._on_signal(session, seat, None, 0)
 
 
 def _died(name: str, cause: ActorDiedError) -> GraphDiedError:

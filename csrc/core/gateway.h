@@ -1,0 +1,125 @@
+// Carries a graph's edges between this host's rings and other hosts'.
+//
+// To local processes it is one more reader and writer, so they need not know about the network,
+// and a value for several readers crosses once. It never takes the GIL: it shares a process with
+// an actor, whose methods would otherwise hold up the whole host's traffic.
+#pragma once
+
+#include <poll.h>
+
+#include <map>
+#include <optional>
+#include <unordered_map>
+
+#include "core/format.h"
+#include "core/region.h"
+#include "core/wire.h"
+
+namespace asyncdag {
+
+struct GatewaySpec {
+  struct Export {
+    std::uint32_t ring;
+    std::vector<std::uint32_t> hosts;
+  };
+  struct Import {
+    std::uint32_t ring;
+    std::vector<std::uint32_t> readers;
+    bool is_alarm;
+  };
+
+  std::uint32_t seat;
+  bool is_with_driver;
+  std::vector<Export> exports;
+  std::vector<Import> imports;
+};
+
+class Gateway {
+ public:
+  struct Breakage {
+    std::uint32_t host;
+    std::string reason;
+  };
+
+  // `sockets` are by host, already authenticated, and must stay open until run() has returned.
+  Gateway(int file, int budget_file, Shape shape, const GatewaySpec& spec,
+          const std::unordered_map<std::uint32_t, int>& eventfds,
+          const std::unordered_map<std::uint32_t, int>& sockets);
+  Gateway(const Gateway&) = delete;
+
+  // Returns after stop(), which any thread may call, or when a connection breaks.
+  std::optional<Breakage> run();
+  void stop();
+
+ private:
+  static constexpr std::uint32_t kNoRing = UINT32_MAX;
+
+  struct Header {
+    Slot::Envelope envelope;
+    std::uint64_t body_size, oldest_execution;
+    std::uint32_t ring, unused;
+  };
+  // The leases of one message.
+  struct Blocks {
+    explicit Blocks(Arena& arena) : arena(arena) {}
+    ~Blocks();
+    Arena& arena;
+    std::vector<BlockId> ids;
+  };
+  struct Export {
+    Ring ring;
+    std::uint32_t index;
+    std::vector<std::uint32_t> hosts;
+  };
+  struct Import {
+    Ring ring;
+    std::vector<Doorbell> readers;
+    bool is_alarm;
+  };
+  struct Peer {
+    enum class Expecting { kHeader, kBody, kBuffers };
+
+    explicit Peer(int socket) : wire(socket) {}
+    Wire wire;
+    std::uint64_t oldest_told = 0;
+    Expecting expecting = Expecting::kHeader;
+    Header header;
+    char small_body[Slot::kBodyBytes];
+    std::span<char> body;
+    BlockId body_block;
+    std::unique_ptr<Blocks> blocks;
+    std::vector<BufferEntry> buffers;
+    std::size_t buffers_begun;
+  };
+
+  void export_messages();
+  void export_message(Export& from);
+  void send_header(Peer& peer, std::uint32_t ring, Slot::Envelope envelope, std::size_t body_size);
+  void receive(Peer& peer);
+  void on_header(Peer& peer);
+  void on_body(Peer& peer);
+  void allocate_buffers(Peer& peer);
+  void publish(Peer& peer);
+  void forget_retired();
+  bool poll_sockets(Nanos timeout);
+  void wait(std::uint32_t seen);
+  std::uint64_t oldest() const { return region_.oldest_execution().load(); }
+
+  Region region_;
+  std::unordered_map<std::uint32_t, Descriptor> eventfds_;
+  Doorbell bell_;
+  const bool is_with_driver_;
+  std::vector<Export> exports_;
+  std::unordered_map<std::uint32_t, Import> imports_;
+  std::map<std::uint32_t, Peer> peers_;
+  std::vector<pollfd> polled_;
+  std::uint32_t current_host_ = 0;
+  // BACK-PRESSURE: a message's blocks stay leased here until its execution has retired, so a
+  // writer cannot fill other hosts any faster than it could fill its own.
+  std::multimap<std::uint64_t, std::shared_ptr<Blocks>> exported_;
+  // Has an entry for each execution that has passed through, until it is known to have retired.
+  std::map<std::uint64_t, std::int64_t> imported_bytes_;
+  std::atomic<bool> is_stopped_ = false;
+};
+
+}  // namespace asyncdag
