@@ -183,6 +183,7 @@ void bind_actor(nb::module_& module) {
       .value("SUSPENDED", Program::State::kSuspended)
       .value("OVER", Program::State::kOver);
 
+  nb::class_<Parcel>(module, "Parcel");
   nb::class_<Program>(module, "Program")
       .def(
           "__init__",
@@ -198,9 +199,12 @@ void bind_actor(nb::module_& module) {
       .def("take_coroutine", &Program::take_coroutine)
       .def("resume", &Program::resume, "value"_a.none())
       .def("resume_with_error", &Program::resume_with_error)
+      .def("fill", &Program::fill, "parcel"_a, "value"_a.none())
+      .def("fill_with_error", &Program::fill_with_error)
+      .def("deliver", &Program::deliver)
       .def("interrupt", &Program::interrupt)
       .def_prop_ro("eventfd", [](Program& self) { return self.bell().eventfd(); })
-      .def_prop_ro("is_over", &Program::is_over)
+      .def_prop_ro("is_over", nb::overload_cast<>(&Program::is_over, nb::const_))
       .def_prop_ro("is_in_method", &Program::is_in_method);
   module.def("serve_on_thread", serve_on_thread);
 }

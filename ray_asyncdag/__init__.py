@@ -4,10 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ray_asyncdag.deferral import defer as defer
+    from ray_asyncdag.errors import BacklogFullError as BacklogFullError
     from ray_asyncdag.errors import GraphClosedError as GraphClosedError
     from ray_asyncdag.errors import GraphDeadlockError as GraphDeadlockError
     from ray_asyncdag.errors import GraphDiedError as GraphDiedError
     from ray_asyncdag.errors import GraphMemoryError as GraphMemoryError
+    from ray_asyncdag.errors import NoReplicaError as NoReplicaError
+    from ray_asyncdag.errors import UnsupportedRayError as UnsupportedRayError
+    from ray_asyncdag.groups.readiness import wait_until_schedulable as wait_until_schedulable
+    from ray_asyncdag.groups.replica_pool import ReplicaPool as ReplicaPool
+    from ray_asyncdag.groups.scheduler import RayActorScheduler as RayActorScheduler
+    from ray_asyncdag.groups.worker_group import WorkerGroup as WorkerGroup
     from ray_asyncdag.installation import install as install
     from ray_asyncdag.installation import uninstall as uninstall
     from ray_asyncdag.runtime.driver.future import CompiledDAGFuture as CompiledDAGFuture
@@ -19,6 +27,14 @@ if TYPE_CHECKING:
 # Names load on first use. An actor that only serves a graph needs neither the driver's half nor
 # ray.dag, and importing them would double the time of its first compile.
 _MODULES = {
+    "BacklogFullError": "errors",
+    "NoReplicaError": "errors",
+    "UnsupportedRayError": "errors",
+    "defer": "deferral",
+    "wait_until_schedulable": "groups.readiness",
+    "ReplicaPool": "groups.replica_pool",
+    "RayActorScheduler": "groups.scheduler",
+    "WorkerGroup": "groups.worker_group",
     "GraphClosedError": "errors",
     "GraphDeadlockError": "errors",
     "GraphDiedError": "errors",

@@ -31,6 +31,18 @@ class GraphDeadlockError(RayError, RuntimeError):
     """A wait could never end, because the graph needs the very thread or lock that waits."""
 
 
+class BacklogFullError(RuntimeError):
+    """A pool has as many waiting requests as it allows. A server would answer 503."""
+
+
+class NoReplicaError(RuntimeError):
+    """A pool has no replica left."""
+
+
+class UnsupportedRayError(RuntimeError):
+    """This version of Ray lacks something that ray_asyncdag needs."""
+
+
 class MultipleInputsError(ValueError, AssertionError):
     """A graph has more than one InputNode. Ray raises AssertionError for this."""
 

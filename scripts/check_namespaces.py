@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -23,8 +24,8 @@ PORTS = "30000-30009"
 TIMEOUT_SECONDS = 8
 
 
-def ip(namespace: str, words: str, program: str = "ip") -> None:
-    subprocess.run([program, "-n", namespace, *words.split()], check=True)
+def ip(namespace: str, words: str) -> None:
+    subprocess.run(["ip", "-n", namespace, *words.split()], check=True)
 
 
 @contextlib.contextmanager
@@ -77,6 +78,20 @@ def remove_namespace(name: str) -> None:
     subprocess.run(["ip", "netns", "delete", name], check=True)
 
 
+@contextlib.contextmanager
+def slow_link(switch: str) -> Iterator[None]:
+    """Puts a process that delays frames between the last host and the bridge."""
+    ip(switch, "link add detour up master bridge type veth peer name delayed")
+    ip(switch, "link set delayed up")
+    ip(switch, "link set port2 nomaster")
+    command = [sys.executable, "-m", "scripts.delay_frames", "port2", "delayed", "0.02"]
+    with subprocess.Popen(["ip", "netns", "exec", switch, *command]) as delayer:
+        yield
+        delayer.kill()
+    ip(switch, "link delete detour")
+    ip(switch, "link set port2 master bridge")
+
+
 def drive(prefix: str) -> None:
     import numpy as np
     import ray
@@ -85,7 +100,7 @@ def drive(prefix: str) -> None:
 
     import ray_asyncdag
 
-    @ray.remote
+    @ray.remote(num_cpus=0)
     class Counter:
         calls = 0
 
@@ -124,9 +139,8 @@ def drive(prefix: str) -> None:
     graph, sent = ray_asyncdag.compile(dag), 0
     print(f"healthy: 2,000 executions in {run_numbers(2000, 1000):.2f} s")
 
-    ip(f"{prefix}-switch", "qdisc add dev port2 root netem delay 20ms loss 1%", "tc")
-    print(f"20 ms delay and 1% loss: 500 executions in {run_numbers(500, 1000):.2f} s")
-    ip(f"{prefix}-switch", "qdisc delete dev port2 root", "tc")
+    with slow_link(f"{prefix}-switch"):
+        print(f"20 ms delay each way: 500 executions in {run_numbers(500, 1000):.2f} s")
 
     set_link("nomaster")
     threading.Timer(3, set_link, ["master bridge"]).start()
@@ -152,7 +166,9 @@ def main() -> None:
     del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     os.environ.update(RAY_ASYNCDAG_PORTS=PORTS, RAY_ASYNCDAG_NETWORK_TIMEOUT=str(TIMEOUT_SECONDS))
     prefix = f"asyncdag{os.getpid()}"
-    with hosts(prefix):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # `ray start` records its address in the temporary folder, where later programs would find it.
+    with tempfile.TemporaryDirectory(dir="/tmp") as os.environ["RAY_TMPDIR"], hosts(prefix):
         command = [sys.executable, "-m", "scripts.check_namespaces", prefix]
         subprocess.run(["ip", "netns", "exec", f"{prefix}-0", *command], check=True, timeout=150)
 

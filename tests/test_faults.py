@@ -217,7 +217,7 @@ def test_ctrl_c_ends_a_compile_that_waits_for_an_unplaced_actor(
     worker, compiled, caplog, monkeypatch
 ):
     def interrupt_once_logged():
-        eventually(lambda: "Compiling is waiting for Worker" in caplog.text)
+        eventually(lambda: "is not placed: it needs {'missing': 1.0}" in caplog.text)
         os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(stalls, "STALL_SECONDS", 0.2)

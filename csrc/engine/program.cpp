@@ -2,14 +2,6 @@
 
 namespace asyncdag {
 
-namespace {
-
-// How long the oldest execution waits for others to let go of memory before it fails. The
-// executions queued behind one that failed wait less, since they will probably fail too.
-constexpr Nanos kMemoryGrace = 500 * kMillisecond, kRepeatedMemoryGrace = 100 * kMillisecond;
-
-}  // namespace
-
 Program::Program(std::shared_ptr<Memory> memory,
                  const std::unordered_map<std::uint32_t, int>& eventfds, ProgramSpec spec,
                  std::uint64_t first_execution, std::shared_ptr<ActorLock> lock, bool can_suspend,
@@ -21,18 +13,21 @@ Program::Program(std::shared_ptr<Memory> memory,
       alarm_(*memory_, doorbells_, spec.alarm),
       lock_(std::move(lock)),
       events_(std::move(events)),
+      deferred_types_(std::move(spec.deferred_types)),
       stops_on_error_(spec.stops_on_error),
       can_suspend_(can_suspend),
-      execution_(first_execution) {
+      undelivered_(steps_.size()) {
+  parcel_.execution = first_execution;
   for (nb::object& value : spec.registers) registers_.push_back({std::move(value), std::nullopt});
   for (const std::uint32_t ring : spec.inboxes) inputs_.push_back({Inbox(*memory_, ring), {}});
-  for (const OutboxSpec& outbox : spec.outboxes)
+  for (const OutboxSpec& outbox : spec.outboxes) {
     outboxes_.emplace_back(*memory_, doorbells_, outbox);
+  }
   show(Activity::kAwaitingInput);
 }
 
-bool Program::is_over() const {
-  return memory_->has_left() || execution_ >= memory_->region().run_limit();
+bool Program::is_over(std::uint64_t execution) const {
+  return memory_->has_left() || execution >= memory_->region().run_limit();
 }
 
 void Program::interrupt() {
@@ -42,7 +37,7 @@ void Program::interrupt() {
 
 void Program::show(Activity activity) {
   Seat& seat = memory_->own_seat();
-  seat.execution.store(execution_, std::memory_order_relaxed);
+  seat.execution.store(parcel_.execution, std::memory_order_relaxed);
   seat.step.store(step().id, std::memory_order_relaxed);
   seat.activity.store(activity, std::memory_order_relaxed);
 }
@@ -59,14 +54,15 @@ Program::State Program::advance() {
       if (!step().leaves_lock_held) held.reset();
       continue;
     }
-    if (!send()) return State::kShortOfMemory;
+    if (phase_ == Phase::kAwaitingDeferred && undelivered_[parcel_.step_index]) return State::kStuck;
+    if (!send(parcel_)) return State::kShortOfMemory;
     phase_ = Phase::kGathering;
-    if (++step_index_ == steps_.size()) {
-      step_index_ = 0;
-      ++execution_;
+    if (++parcel_.step_index == steps_.size()) {
+      parcel_.step_index = 0;
+      ++parcel_.execution;
     }
     show(Activity::kAwaitingInput);
-    if (step_index_ == 0) return State::kRan;
+    if (parcel_.step_index == 0) return State::kRan;
   }
 }
 
@@ -83,26 +79,27 @@ bool Program::gather() {
 void Program::run_step(HeldLock& held) {
   try {
     if (const Register* failure = load_arguments()) {
-      pass_on(*failure);
-    } else {
-      if (lock_ && step().takes_lock && !held) {
-        show(Activity::kAwaitingLock);
-        if (lock_->acquire([&] { return is_over(); })) held.reset(lock_.get());
-      }
-      if (is_over()) return;
-      show(Activity::kRunning);
-      phase_ = Phase::kInMethod;
-      nb::object result = owned(call_method());
-      if (can_suspend_ && PyCoro_CheckExact(result.ptr())) {
-        coroutine_ = std::move(result);
-        return;
-      }
-      finish(std::move(result));
+      pass_on(parcel_, *failure);
+      return finish_step();
+    }
+    if (lock_ && step().takes_lock && !held) {
+      show(Activity::kAwaitingLock);
+      if (lock_->acquire([&] { return is_over(); })) held.reset(lock_.get());
     }
   } catch (nb::python_error& error) {
-    fail(error.value());
+    return resume_with_error(error.value());
   }
-  start_sending();
+  if (is_over()) return;
+  show(Activity::kRunning);
+  phase_ = Phase::kInMethod;
+  nb::object result = nb::steal(call_method());
+  if (!result) {
+    resume_with_error(nb::python_error().value());
+  } else if (can_suspend_ && PyCoro_CheckExact(result.ptr())) {
+    coroutine_ = std::move(result);
+  } else {
+    resume(std::move(result));
+  }
 }
 
 // Each step decodes its own copy, so two methods never share a value that came from outside.
@@ -135,128 +132,55 @@ void Program::drop_arguments() {
   }
 }
 
-void Program::finish(nb::object result) {
-  const auto& results = step().results;
-  if (results.size() == 1) {
-    store(results[0], result);
-  } else {
-    if (!PyTuple_CheckExact(result.ptr()) || nb::len(result) != results.size()) {
-      result = call(events_.attr("split_returns"), nb::int_(step().id), result);
-    }
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      store(results[i], PyTuple_GET_ITEM(result.ptr(), i));
-    }
-  }
-  if (step().leaf_outbox) store({std::nullopt, step().leaf_outbox}, nb::none());
-}
-
-void Program::store(const StepSpec::Result& where, nb::handle value) {
-  if (where.target) registers_[*where.target] = {nb::borrow(value), std::nullopt};
-  if (!where.outbox) return;
-  outgoing_.push_back({&outboxes_[*where.outbox], {}});
-  outgoing_.back().outbox->encode(value, outgoing_.back().draft);
-}
-
 void Program::resume(nb::object value) {
-  try {
-    finish(std::move(value));
-  } catch (nb::python_error& error) {
-    fail(error.value());
-  }
-  start_sending();
+  if (is_deferred(value)) return defer(value);
+  pack(parcel_, std::move(value));
+  finish_step();
 }
 
 void Program::resume_with_error(nb::handle error) {
-  fail(error);
-  start_sending();
+  fail(parcel_, error);
+  finish_step();
 }
 
-void Program::fail(nb::handle error) {
-  outgoing_.clear();
-  const Register failure{call(events_.attr("describe"), nb::int_(step().id), error), step().id};
-  if (is_over()) return;
-  if (stops_on_error_) memory_->region().limit_runs(execution_);
-  // The alarm lets the driver fail the execution without waiting for its slow branches.
-  if ((stops_on_error_ || !step().reaches_driver) && last_alarm_ != execution_) {
-    last_alarm_ = execution_;
-    Draft draft = draft_of(failure);
-    if (alarm_.prepare(draft, Claim::kError)) alarm_.publish(draft, execution_);
-  }
-  if (stops_on_error_) {
-    call(events_.attr("stopped"), nb::int_(execution_));
-  } else {
-    pass_on(failure);
-  }
-}
-
-void Program::pass_on(Register failure) {
-  for (const StepSpec::Result& where : step().results) {
-    if (where.target) registers_[*where.target] = failure;
-    if (where.outbox) outgoing_.push_back({&outboxes_[*where.outbox], draft_of(failure)});
-  }
-  if (step().leaf_outbox) outgoing_.push_back({&outboxes_[*step().leaf_outbox], draft_of(failure)});
-}
-
-Draft Program::draft_of(const Register& failure) {
-  Draft draft;
-  alarm_.encode(failure.value, draft);
-  draft.flags |= kFailure;
-  draft.failed_step = *failure.failed_step;
-  return draft;
-}
-
-bool Program::prepare_outgoing() {
-  for (auto& [outbox, draft] : outgoing_) {
-    if (outbox->prepare(draft, draft.flags & kFailure ? Claim::kError : Claim::kSpare)) continue;
-    const bool is_oldest = execution_ <= memory_->region().oldest_execution().load();
-    if (!is_oldest || !outbox->prepare(draft, Claim::kOldest)) return false;
-  }
-  return true;
-}
-
-void Program::start_sending() {
+void Program::finish_step() {
   drop_arguments();
+  capture(parcel_);
   phase_ = Phase::kSending;
-  starving_since_ = 0;
-  try {
-    if (is_over() || prepare_outgoing() || has_given_up()) return;
-    for (auto& [outbox, draft] : outgoing_) {
-      if (!draft.is_prepared) outbox->snapshot(draft);
-    }
-  } catch (nb::python_error& error) {
-    // Copying from a GPU is where its earlier errors show.
-    return fail(error.value());
-  }
-  show(Activity::kAwaitingMemory);
-  call(events_.attr("short_of_memory"));
+  if (undelivered_[parcel_.step_index]) defer(nb::none());
 }
 
-// Fails the step if waiting cannot help.
-bool Program::has_given_up() {
-  std::int64_t needed = 0;
-  for (const Outgoing& outgoing : outgoing_) needed += outgoing.draft.size();
-  if (needed <= memory_->arena().limit()) {
-    if (execution_ > memory_->region().oldest_execution().load()) return false;
-    if (!starving_since_) starving_since_ = now();
-    const bool is_repeated = starving_since_ - gave_up_at_ < kRepeatedMemoryGrace;
-    if (now() - starving_since_ < (is_repeated ? kRepeatedMemoryGrace : kMemoryGrace)) return false;
-    gave_up_at_ = now();
+bool Program::is_deferred(nb::handle result) const {
+  PyTypeObject* type = Py_TYPE(result.ptr());
+  if (!PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE)) return false;
+  for (nb::handle deferred : nb::borrow<nb::tuple>(deferred_types_)) {
+    if (PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(deferred.ptr()))) return true;
   }
-  outgoing_.clear();
-  fail(call(events_.attr("out_of_memory"), nb::int_(step().id), nb::int_(needed)));
-  return true;
+  return false;
 }
 
-bool Program::send() {
-  if (!prepare_outgoing() && !(has_given_up() && prepare_outgoing())) return false;
-  for (auto& [outbox, draft] : outgoing_) {
-    if (draft.refs) {
-      call(events_.attr("hold_refs"), nb::int_(execution_), nb::int_(outbox->ring_index()),
-           draft.refs);
-    }
-    if (!memory_->has_left()) outbox->publish(draft, execution_);
-  }
-  outgoing_.clear();
+// `result` is None for a parcel that is already filled.
+void Program::defer(nb::handle result) {
+  drop_arguments();
+  const bool is_read_here =
+      std::ranges::any_of(step().results, [](const auto& where) { return where.target.has_value(); });
+  phase_ = is_read_here ? Phase::kAwaitingDeferred : Phase::kSending;
+  ++undelivered_[parcel_.step_index];
+  Parcel parcel{parcel_.step_index, parcel_.execution, std::exchange(parcel_.outgoing, {}), 0};
+  call(events_.attr("defer"), nb::int_(step().id), nb::cast(std::move(parcel)), result);
+}
+
+void Program::fill(Parcel& parcel, nb::object value) {
+  pack(parcel, std::move(value));
+  capture(parcel);
+}
+
+void Program::fill_with_error(Parcel& parcel, nb::handle error) { fail(parcel, error); }
+
+bool Program::deliver(Parcel& parcel) {
+  if (!is_over(parcel.execution) && !send(parcel)) return false;
+  --undelivered_[parcel.step_index];
+  if (phase_ == Phase::kAwaitingDeferred) bell_.ring();
   return true;
 }
 

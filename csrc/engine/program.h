@@ -40,6 +40,20 @@ struct ProgramSpec {
   std::vector<OutboxSpec> outboxes;
   OutboxSpec alarm;
   bool stops_on_error;
+  nb::object deferred_types;  // A tuple of the classes whose instances stand for a later result.
+};
+
+// All that one step sends for one execution.
+struct Parcel {
+  struct Outgoing {
+    Outbox* outbox;
+    Draft draft;
+  };
+
+  std::size_t step_index = 0;
+  std::uint64_t execution = 0;
+  std::vector<Outgoing> outgoing;
+  Nanos starving_since = 0;
 };
 
 class Program {
@@ -61,7 +75,14 @@ class Program {
   void resume(nb::object value);
   void resume_with_error(nb::handle error);
 
-  bool is_over() const;
+  // DEFERRAL: a deferred result, and any later one of its step, goes to `events.defer` as a
+  // parcel. Another thread fills the parcel if need be, and delivers each step's in order.
+  void fill(Parcel& parcel, nb::object value);
+  void fill_with_error(Parcel& parcel, nb::handle error);
+  // False means that memory is short; call again.
+  bool deliver(Parcel& parcel);
+
+  bool is_over() const { return is_over(parcel_.execution); }
   bool is_in_method() const { return phase_ == Phase::kInMethod; }
   const Doorbell& bell() const { return bell_; }
 
@@ -70,7 +91,7 @@ class Program {
   bool take_interrupt() { return std::exchange(is_interrupted_, false); }
 
  private:
-  enum class Phase { kGathering, kInMethod, kSending };
+  enum class Phase { kGathering, kInMethod, kSending, kAwaitingDeferred };
   struct Register {
     nb::object value;  // If `failed_step` is set, the description of its exception.
     std::optional<std::uint32_t> failed_step;
@@ -79,32 +100,35 @@ class Program {
     Inbox inbox;
     std::optional<Received> message;
   };
-  struct Outgoing {
-    Outbox* outbox;
-    Draft draft;
-  };
-
   struct Unlock {
     void operator()(ActorLock* lock) const { lock->release(); }
   };
   using HeldLock = std::unique_ptr<ActorLock, Unlock>;
 
-  const StepSpec& step() const { return steps_[step_index_]; }
+  // Running a step: program.cpp.
+  const StepSpec& step() const { return step_of(parcel_); }
+  const StepSpec& step_of(const Parcel& parcel) const { return steps_[parcel.step_index]; }
+  bool is_over(std::uint64_t execution) const;
   void show(Activity activity);
   bool gather();
   void run_step(HeldLock& held);
   const Register* load_arguments();
   PyObject* call_method();
   void drop_arguments();
-  void finish(nb::object result);
-  void store(const StepSpec::Result& where, nb::handle value);
-  void fail(nb::handle error);
-  void pass_on(Register failure);
+  bool is_deferred(nb::handle result) const;
+  void defer(nb::handle result);
+  void finish_step();
+
+  // Sending its results: parcels.cpp.
+  void pack(Parcel& parcel, nb::object result);
+  void store(Parcel& parcel, const StepSpec::Result& where, nb::handle value);
+  void fail(Parcel& parcel, nb::handle error);
+  void pass_on(Parcel& parcel, Register failure);
   Draft draft_of(const Register& failure);
-  bool prepare_outgoing();
-  void start_sending();
-  bool send();
-  bool has_given_up();
+  bool prepare(Parcel& parcel);
+  void capture(Parcel& parcel);
+  bool has_given_up(Parcel& parcel);
+  bool send(Parcel& parcel);
 
   std::shared_ptr<Memory> memory_;
   Doorbells doorbells_;
@@ -115,16 +139,16 @@ class Program {
   std::vector<Outbox> outboxes_;
   Outbox alarm_;
   std::shared_ptr<ActorLock> lock_;
-  nb::object events_, coroutine_;
+  nb::object events_, coroutine_, deferred_types_;
   const bool stops_on_error_, can_suspend_;
 
-  std::uint64_t execution_;
-  std::size_t step_index_ = 0;
+  // The current step's. It also says which step and execution that is.
+  Parcel parcel_;
   Phase phase_ = Phase::kGathering;
   std::vector<PyObject*> arguments_;
-  std::vector<Outgoing> outgoing_;
-  std::optional<std::uint64_t> last_alarm_;
-  Nanos starving_since_ = 0, gave_up_at_ = 0;
+  std::vector<std::size_t> undelivered_;  // For each step, the parcels that were handed over.
+  std::uint64_t alarms_from_ = 0;
+  Nanos gave_up_at_ = 0;
   bool is_interrupted_ = false;
 };
 

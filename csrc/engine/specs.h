@@ -98,7 +98,7 @@ inline ProgramSpec read_program_spec(nb::handle object) {
           spec.numbers("inboxes"),
           spec.each("outboxes", read_outbox),
           read_outbox(Fields(spec.object("alarm"))),
-          spec.get<bool>("stops_on_error")};
+          spec.get<bool>("stops_on_error"), spec.object("deferred_types")};
 }
 
 }  // namespace asyncdag

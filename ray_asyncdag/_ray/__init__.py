@@ -6,6 +6,8 @@ from typing import Any
 
 import ray
 
+from ray_asyncdag.errors import UnsupportedRayError
+
 TESTED_VERSIONS = "2.48 to 2.61"
 
 
@@ -14,7 +16,7 @@ def private(owner: object, path: str) -> Any:
     try:
         return operator.attrgetter(path)(owner)
     except AttributeError as error:
-        raise RuntimeError(
+        raise UnsupportedRayError(
             f"ray_asyncdag needs `{path}`, which Ray {ray.__version__} does not have. "
             f"Install a Ray version from {TESTED_VERSIONS}."
         ) from error

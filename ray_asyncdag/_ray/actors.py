@@ -41,3 +41,7 @@ def call_at_once(handle: Handle, function: Callable[..., Any], *args: Any) -> "r
 def has_lost_its_process(handle: Handle) -> bool:
     """A local lookup, valid once the handle has made a call."""
     return private(handle, "_get_local_state")() in (_RESTARTING, _DEAD)
+
+
+def is_dead(handle: Handle) -> bool:
+    return bool(private(handle, "_get_local_state")() == _DEAD)

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from ray.dag import DAGContext
 
+from ray_asyncdag.checks import whole_number
+
 # Ray's options, in the order in which `experimental_compile` takes them by position.
 _RAY_OPTIONS = (
     "_submit_timeout",
@@ -116,11 +118,7 @@ def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _count(name: str, value: Any, smallest: int = 1) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < smallest:
-        raise ValueError(f"{name} must be an integer of at least {smallest}, not {value!r}.")
-    return int(value)
+    return None if value is None else whole_number(name, value, smallest)
 
 
 def _one_of(name: str, value: Any, default: str, other: str) -> Any:

@@ -76,6 +76,7 @@ class ProgramSpec:
     outboxes: list[OutboxSpec]
     alarm: OutboxSpec
     stops_on_error: bool
+    deferred_types: tuple[type, ...]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """The slow paths that a native program calls back into."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag.errors import GraphMemoryError, TransferError
 from ray_asyncdag.runtime import failures
+from ray_asyncdag.runtime.actor.finishers import Finishers
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.link import Link, Signal
 
@@ -16,12 +17,16 @@ HeldRefs = tuple[int, int, list[Any]]
 
 
 class ProgramEvents:
-    def __init__(self, share: Share, memory: _native.Memory, link: Link) -> None:
+    def __init__(
+        self, share: Share, memory: _native.Memory, link: Link, on_quiet: Callable[[], None]
+    ) -> None:
         self._actor_name = share.name
         self._steps = {step.id: step for step in share.steps}
         self._memory = memory
         self._link = link
         self.last_words = ""
+        self.finishers = Finishers(on_quiet, self.crash)
+        self.defer = self.finishers.add
         self._held_refs: list[HeldRefs] = []
         self._refs_lock = threading.Lock()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Value
 from ray_asyncdag.compiler.tensor_plan import Announce, Transmit, Vote
+from ray_asyncdag.runtime.actor.finishers import DEFERRED_TYPES
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.specs import ProgramSpec, ReceiveSpec, ResultSpec, StepSpec
 
@@ -64,6 +65,7 @@ def lower(
         outboxes=share.outboxes,
         alarm=share.alarm,
         stops_on_error=stops_on_error,
+        deferred_types=DEFERRED_TYPES,
     )
 
 

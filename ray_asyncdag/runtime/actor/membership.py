@@ -135,7 +135,7 @@ class _Membership:
                 connection.close()
                 connection = supervisor.run(network.dial(*invitation.call_back, encryption.wrap))
             self._link = Link(connection)
-            self.events = ProgramEvents(share, self._memory, self._link)
+            self.events = ProgramEvents(share, self._memory, self._link, self._report_if_idle)
             self._program: _native.Program | None = _native.Program(
                 self._memory,
                 dict(zip(seats, eventfds, strict=True)),
@@ -152,6 +152,7 @@ class _Membership:
 
     def start(self, instance: object) -> None:
         assert self._program is not None
+        self.events.finishers.program = self._program
         host().run(instance, self._program, self._on_program_end)
         supervisor.spawn(self._follow_driver())
 
@@ -190,6 +191,7 @@ class _Membership:
         self._memory.leave()
         if (program := self._program) is not None:
             program.interrupt()
+        self.events.finishers.close()
         if self.groups is not None:
             self.groups.close(is_orderly, self._on_groups_closed)
         self._report_if_idle()
@@ -206,9 +208,6 @@ class _Membership:
 
     def _report_if_idle(self) -> None:
         program = self._program
-        if (
-            self._is_closing
-            and not self._has_open_groups
-            and not (program and program.is_in_method)
-        ):
+        is_running = self.events.finishers.is_running or (program and program.is_in_method)
+        if self._is_closing and not self._has_open_groups and not is_running:
             self._link.send(Signal.IDLE)

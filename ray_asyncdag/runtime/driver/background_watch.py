@@ -1,33 +1,37 @@
-"""Calls back from a background thread when something about a graph has become true."""
+"""Calls back from a background thread when something about a graph is done."""
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable
 
 from ray_asyncdag.runtime.background import callback_runner
+from ray_asyncdag.runtime.driver.listener import Watched
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 
 
 class BackgroundWatch:
     def __init__(self, graph: LiveGraph) -> None:
         self._graph = graph
-        self._keeps_thread = threading.Lock()
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def when(self, holds: Callable[[], bool], callback: Callable[[], None]) -> None:
-        """`holds` may change only with the driver's progress."""
-        # Starting a thread for each callback would cost far more than the execution.
-        if self._keeps_thread.acquire(blocking=False):
-            callback_runner.spawn(_until_ended(self._graph))
-        callback_runner.spawn(_call_when(self._graph, holds, callback))
+    def when_done(self, watched: Watched, callback: Callable[[Watched], None]) -> None:
+        with self._lock:
+            # Starting a thread for each callback would cost far more than the execution.
+            loop = self._loop = self._loop or callback_runner.spawn(self._until_ended())
+            if asyncio._get_running_loop() is loop:
+                self._watch(watched, callback)
+            else:
+                loop.call_soon_threadsafe(self._watch, watched, callback)
 
+    def _watch(self, watched: Watched, callback: Callable[[Watched], None]) -> None:
+        self._graph.listeners.here().watch(watched, callback, contextvars.Context())
 
-async def _until_ended(graph: LiveGraph) -> None:
-    await asyncio.wrap_future(graph.has_ended)
-
-
-async def _call_when(
-    graph: LiveGraph, holds: Callable[[], bool], callback: Callable[[], None]
-) -> None:
-    if not holds():
-        await graph.listeners.here().until(holds)
-    callback()
+    async def _until_ended(self) -> None:
+        await asyncio.wrap_future(self._graph.has_ended)
+        with self._lock:
+            self._loop = None
+        # Everything is done by now, so the callbacks that were already sent here run before this.
+        await asyncio.sleep(0)
+        await self._graph.listeners.here().until(lambda: True)

@@ -22,7 +22,7 @@ class Watched(Protocol):
 Callback = Callable[[Any], object]
 
 
-class _Condition:
+class Condition:
     def __init__(self, holds: Callable[[], bool]) -> None:
         self.done = holds
 
@@ -62,7 +62,7 @@ class Listener:
 
     async def until(self, holds: Callable[[], bool]) -> None:
         """Always suspends. `holds` may change only with the driver's progress."""
-        condition: Any = _Condition(holds)
+        condition: Any = Condition(holds)
         future = self.loop.create_future()
 
         def wake(_: object) -> None:

@@ -6,16 +6,15 @@ from collections import deque
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
-    Callable,
     Iterable,
     Iterator,
     Mapping,
-    Sized,
 )
 from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag._native import Execution, is_turn_over
 from ray_asyncdag.compiler.plan import Signature
+from ray_asyncdag.progress import counter
 from ray_asyncdag.runtime.driver import submitting, whole_result
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 
@@ -73,21 +72,10 @@ def _as_arguments(item: Any, signature: Signature) -> tuple[tuple[Any, ...], dic
     return (item,), {}
 
 
-@contextlib.contextmanager
-def _counter(items: object, shows_progress: bool) -> Iterator[Callable[[], object]]:
-    if not shows_progress:
-        yield lambda: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=len(items) if isinstance(items, Sized) else None) as bar:
-        yield bar.update
-
-
 def map_items(graph: "CompiledDAG", items: Iterable[Any], progress: bool) -> Iterator[Any]:
     live, pipeline = graph._live, _Pipeline(graph._live)
     remaining = iter(items)
-    with _counter(items, progress) as count:
+    with counter(items, progress) as count:
         failure = None
         while True:
             try:
@@ -113,7 +101,7 @@ async def map_items_async(
 ) -> AsyncIterator[Any]:
     live, pipeline = graph._live, _Pipeline(graph._live)
     source = _Source(items)
-    with _counter(items, progress) as count, contextlib.closing(source):
+    with counter(items, progress) as count, contextlib.closing(source):
         failure, has_more = None, True
         while has_more or pipeline:
             if pipeline.has_result() and not is_turn_over():

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from ray_asyncdag._ray import actors, this_actor
+from ray_asyncdag._ray import actors, cluster, this_actor
 from ray_asyncdag.runtime.background import logger
 from ray_asyncdag.runtime.driver import stalls
 
@@ -40,7 +40,7 @@ class Roster:
                 for call in done:
                     call.result()
                 if pending:
-                    self._log_waiting([seat for seat, call in calls.items() if call in pending])
+                    self._explain_waiting([seat for seat, call in calls.items() if call in pending])
             return {seat: call.result() for seat, call in calls.items()}
         finally:
             for call in calls.values():
@@ -59,9 +59,16 @@ class Roster:
 
         return asyncio.ensure_future(asyncio.to_thread(call_here))
 
-    def _log_waiting(self, seats: list[int]) -> None:
-        logger.warning(
-            "Compiling is waiting for %s. An actor joins a graph once Ray has placed it and it has "
-            "finished __init__ and earlier calls; `ray status` shows resources that are missing.",
-            ", ".join(self.names[seat] for seat in seats),
-        )
+    def _explain_waiting(self, seats: list[int]) -> None:
+        """It does not raise, since nodes may yet join, as they could for Ray's own compile."""
+        reasons = []
+        for seat in seats:
+            needs = cluster.resources_awaited(actors.actor_id(self.handles[seat]))
+            if needs is None:
+                reasons.append(f"{self.names[seat]} is still in __init__ or an earlier call")
+                continue
+            free = {name: ray.available_resources().get(name, 0) for name in needs}
+            reasons.append(
+                f"{self.names[seat]} is not placed: it needs {needs}, and {free} is free"
+            )
+        logger.warning("Compiling is waiting: %s.", "; ".join(reasons))

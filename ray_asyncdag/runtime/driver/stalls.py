@@ -70,5 +70,5 @@ def who_waits(plan: Plan, places: Places, execution: int) -> list[str]:
         elif missing:
             waiting.append(f"{name} waits for {', '.join(dict.fromkeys(missing))}")
         else:
-            busy.append(f"{name} is ready, but its actor is busy with something else")
-    return busy + waiting
+            busy.append(f"{name} waits for a deferred result, the network or a busy actor")
+    return busy + waiting or ["every method has returned, so a deferred result is missing"]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ray_asyncdag._native import NO_VALUE, Execution
 from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.runtime import failures
+from ray_asyncdag.runtime.driver.listener import Condition
 from ray_asyncdag.runtime.driver.live_graph import Deadline
 
 if TYPE_CHECKING:
@@ -77,8 +78,9 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
         return super().exception()
 
     def add_done_callback(self, fn: Callable[["concurrent.futures.Future[Any]"], object]) -> None:
-        super().add_done_callback(fn)
+        # Watched first, so that a chain of callbacks that each submit again does not recurse.
         self._watch()
+        super().add_done_callback(fn)
 
     def _wait(self, timeout: float | None) -> None:
         if (pending := self._pending) is not None:
@@ -87,7 +89,7 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
                 raise concurrent.futures.TimeoutError
             self._settle_if_done()
 
-    def _settle_if_done(self) -> None:
+    def _settle_if_done(self, _: object = None) -> None:
         if (pending := self._pending) is None or not is_done(pending[1], pending[0]._live.plan):
             return
         graph, execution = pending
@@ -106,4 +108,6 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
             self._is_watched = True
             graph, execution = pending
             plan = graph._live.plan
-            graph._background_watch.when(lambda: is_done(execution, plan), self._settle_if_done)
+            graph._background_watch.when_done(
+                Condition(lambda: is_done(execution, plan)), self._settle_if_done
+            )

@@ -1,0 +1,233 @@
+"""Balances plain Ray calls over actors, and gives a real ObjectRef for each at once.
+
+While a slot is free, the caller makes the call itself. Ray has no ref that can be filled in later,
+so when none is, the ref is that of a call to a relay actor, which gets the slots until the backlog
+has cleared.
+"""
+
+import asyncio
+import functools
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import ActorDiedError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_asyncdag._ray import actors as ray_actors
+from ray_asyncdag.checks import whole_number
+
+ActorFn = Callable[..., Any]
+Ref = Any
+
+_TIDYING_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class SchedulerStats:
+    submitted: int
+    unfinished: int
+    # In the order of the actors.
+    calls: tuple[int, ...]
+    is_dead: tuple[bool, ...]
+
+
+def _call(actor_fn: ActorFn, actor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ref:
+    ref = actor_fn(actor, *args, **kwargs)
+    if not isinstance(ref, ray.ObjectRef):
+        raise TypeError(
+            f"actor_fn must return one ObjectRef, not {type(ref).__name__}. "
+            "Write it like `lambda actor, x: actor.method.remote(x)`."
+        )
+    return ref
+
+
+def _has_living_peer(actors: Sequence[Any], index: int) -> bool:
+    """With every actor dead the slots stay, so that calls fail with Ray's own error."""
+    return any(not ray_actors.is_dead(actor) for i, actor in enumerate(actors) if i != index)
+
+
+class _Relay:
+    def __init__(self, actors: list[Any], actor_fn: ActorFn) -> None:
+        self._actors, self._actor_fn = actors, actor_fn
+        self._calls: Counter[int] = Counter()
+        self._free: asyncio.Queue[int] = asyncio.Queue()
+        self._backlog = 0
+        self._turn = asyncio.Lock()
+
+    def _free_slots(self, backlog: int) -> "asyncio.Queue[int]":
+        """An async actor's calls may start out of order, so any of them may begin a backlog."""
+        if backlog > self._backlog:
+            self._backlog, self._free = backlog, asyncio.Queue()
+        return self._free
+
+    async def lend(self, backlog: int, slots: list[tuple[int, Ref]]) -> None:
+        """Each slot comes with the ref of the call that occupies it."""
+        free = self._free_slots(backlog)
+        for index, ref in slots:
+            waiting = asyncio.wrap_future(ref.future())
+            waiting.add_done_callback(functools.partial(self._release_lent, free, index))
+
+    async def run(self, backlog: int, call: tuple[Any, Any]) -> Any:
+        free = self._free_slots(backlog)
+        # Queue.get() lets a newcomer overtake those that wait.
+        async with self._turn:
+            index = await free.get()
+        self._calls[index] += 1
+        failure = None
+        try:
+            return await _call(self._actor_fn, self._actors[index], *call)
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            self._release(free, index, failure)
+
+    def _release_lent(
+        self, free: "asyncio.Queue[int]", index: int, done: "asyncio.Future[Any]"
+    ) -> None:
+        self._release(free, index, done.exception())
+
+    def _release(self, free: "asyncio.Queue[int]", index: int, error: BaseException | None) -> None:
+        has_died = isinstance(error, ActorDiedError) and not isinstance(error, RayTaskError)
+        if not has_died or not _has_living_peer(self._actors, index):
+            free.put_nowait(index)
+
+    async def fail(self, boxed_error: list[Exception]) -> None:
+        raise boxed_error[0]
+
+    def calls(self) -> Counter[int]:
+        return self._calls.copy()
+
+
+class RayActorScheduler:
+    """Each actor has `queue_max_size` slots. A call takes the one that has been free longest.
+
+    `actor_fn(actor, *args, **kwargs)` makes the call and returns its ref. It runs in the caller
+    or in the relay, so it must be picklable and keep no state of its own.
+    """
+
+    def __init__(self, actors: Sequence[Any], actor_fn: ActorFn, queue_max_size: int = 2) -> None:
+        self._actors = list(actors)
+        if not self._actors or not all(isinstance(a, ActorHandle) for a in self._actors):
+            raise ValueError(f"actors must be a non-empty list of actor handles, not {actors!r}.")
+        if not callable(actor_fn):
+            raise TypeError(f"actor_fn must be a function, not {type(actor_fn).__name__}.")
+        self._actor_fn = actor_fn
+        self._free: deque[int] = deque(
+            [*range(len(self._actors))] * whole_number("queue_max_size", queue_max_size)
+        )
+        self._direct: dict[Ref, int] = {}
+        self._relayed: deque[Ref] = deque()
+        self._calls: Counter[int] = Counter()
+        self._submitted = self._backlogs = 0
+        self._lock = threading.Lock()
+        self._is_tidying = False
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        relay = ray.remote(_Relay).options(
+            num_cpus=0, scheduling_strategy=here, enable_task_events=False
+        )
+        self._relay: Any = relay.remote(self._actors, actor_fn)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Ref:
+        """Never blocks. Whatever goes wrong in the call, the ref yields the error."""
+        with self._lock:
+            if self._relay is None:
+                raise RuntimeError("This scheduler is closed. Make a new one.")
+            self._collect_finished()
+            if self._relayed or (index := self._take_slot()) is None:
+                ref = self._through_relay(args, kwargs)
+            else:
+                ref = self._directly(index, args, kwargs)
+            self._submitted += 1
+            if not self._is_tidying:
+                self._is_tidying = True
+                threading.Thread(
+                    target=self._tidy, name="ray_asyncdag-scheduler", daemon=True
+                ).start()
+            return ref
+
+    def _take_slot(self) -> int | None:
+        while self._free:
+            index = self._free.popleft()
+            is_dead = self._calls[index] and ray_actors.is_dead(self._actors[index])
+            if not is_dead or not _has_living_peer(self._actors, index):
+                return index
+        return None
+
+    def _directly(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ref:
+        try:
+            ref = _call(self._actor_fn, self._actors[index], args, kwargs)
+        except Exception as error:
+            self._free.appendleft(index)
+            return self._relay.fail.remote([error])
+        self._calls[index] += 1
+        if ref in self._direct:
+            self._free.append(index)
+        else:
+            self._direct[ref] = index
+        return ref
+
+    def _through_relay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ref:
+        if not self._relayed:
+            self._backlogs += 1
+            self._relay.lend.remote(self._backlogs, [(i, ref) for ref, i in self._direct.items()])
+        self._relayed.append(self._relay.run.remote(self._backlogs, (args, kwargs)))
+        return self._relayed[-1]
+
+    def _collect_finished(self) -> None:
+        """Slots come back from the relay by themselves: without a backlog it holds none."""
+        while self._relayed and _finished([self._relayed[0]]):
+            self._relayed.popleft()
+        if self._direct and not self._relayed:
+            self._free.extend(map(self._direct.pop, _finished(list(self._direct))))
+
+    def _tidy(self) -> None:
+        """Lets go of finished refs, which would otherwise keep their results alive."""
+        while True:
+            time.sleep(_TIDYING_SECONDS)
+            with self._lock:
+                if ray.is_initialized():
+                    self._collect_finished()
+                if not ray.is_initialized() or not (self._direct or self._relayed):
+                    self._is_tidying = False
+                    return
+
+    def stats(self) -> SchedulerStats:
+        with self._lock:
+            self._collect_finished()
+            refs, calls, relay = [*self._direct, *self._relayed], Counter(self._calls), self._relay
+        if relay is not None:
+            calls += ray.get(ray_actors.call_at_once(relay, _Relay.calls))
+        return SchedulerStats(
+            submitted=self._submitted,
+            unfinished=len(refs) - len(_finished(refs)),
+            calls=tuple(calls[index] for index in range(len(self._actors))),
+            is_dead=tuple(map(ray_actors.is_dead, self._actors)),
+        )
+
+    def close(self) -> None:
+        """Takes no more calls, and waits for those submitted. The actors stay as they are."""
+        with self._lock:
+            refs = [*self._direct, *self._relayed]
+        if refs:
+            ray.wait(refs, num_returns=len(refs), fetch_local=False)
+        with self._lock:
+            relay, self._relay = self._relay, None
+        if relay is not None:
+            self._calls += ray.get(ray_actors.call_at_once(relay, _Relay.calls))
+
+    def __enter__(self) -> "RayActorScheduler":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _finished(refs: list[Ref]) -> list[Ref]:
+    return ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0] if refs else []
