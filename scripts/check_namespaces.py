@@ -10,7 +10,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -167,8 +166,7 @@ def main() -> None:
     os.environ.update(RAY_ASYNCDAG_PORTS=PORTS, RAY_ASYNCDAG_NETWORK_TIMEOUT=str(TIMEOUT_SECONDS))
     prefix = f"asyncdag{os.getpid()}"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    # `ray start` records its address in the temporary folder, where later programs would find it.
-    with tempfile.TemporaryDirectory(dir="/tmp") as os.environ["RAY_TMPDIR"], hosts(prefix):
+    with hosts(prefix):
         command = [sys.executable, "-m", "scripts.check_namespaces", prefix]
         subprocess.run(["ip", "netns", "exec", f"{prefix}-0", *command], check=True, timeout=150)
 

@@ -166,15 +166,21 @@ bool Driver::wait_for_progress(std::uint64_t seen, std::optional<double> timeout
   return wait([&] { return progress_ != seen; }, timeout);
 }
 
-bool Driver::linger_or_arm(std::uint64_t seen) {
+bool Driver::linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& others) {
+  std::vector<std::pair<std::shared_ptr<Connection>, std::uint32_t>> elsewhere;
+  for (const Driver* other : others) {
+    if (other->connection_) elsewhere.emplace_back(other->connection_, other->connection_->drained_at);
+  }
+  const auto has_rung_elsewhere = [&] {
+    return std::ranges::any_of(elsewhere, [](const auto& each) { return each.first->bell.count() != each.second; });
+  };
   const Nanos began = now();
-  while (drain(), progress_ == seen) {
+  while (drain(), progress_ == seen && !has_rung_elsewhere()) {
     if (!connection_) return false;
     const std::shared_ptr<Connection> connection = connection_;
     const std::uint32_t rings = connection->drained_at;
-    if (!Turn::of_this_thread().linger([&] { return connection->bell.count() != rings; }, began)) {
-      return connection->bell.arm() != rings;
-    }
+    const auto has_rung = [&] { return connection->bell.count() != rings || has_rung_elsewhere(); };
+    if (!Turn::of_this_thread().linger(has_rung, began)) return connection->bell.arm() != rings;
   }
   return true;
 }

@@ -52,8 +52,8 @@ class Driver : public std::enable_shared_from_this<Driver> {
   // Waits until progress() differs from `seen`, and returns whether it does.
   bool wait_for_progress(std::uint64_t seen, std::optional<double> timeout);
   // For event loops: waits briefly for progress() to differ from `seen`. After false, the next
-  // message makes the eventfd readable.
-  bool linger_or_arm(std::uint64_t seen);
+  // message makes the eventfd readable. News for one of `others` ends the wait too.
+  bool linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& others);
 
   // Changes whenever an output settles, room opens or the connection changes.
   std::uint64_t progress() const { return progress_; }

@@ -8,6 +8,8 @@ from ray_asyncdag.groups.dispatcher import Dispatcher, Request
 END = object()
 # Finished results that are kept in order while an earlier one is still running.
 _MOST_HELD_BACK = 1024
+# Items that wait in the pool, so that replicas need not wait for the thread that feeds them.
+_READ_AHEAD = 16
 
 
 class Item:
@@ -54,7 +56,7 @@ class ItemStream:
         self._source_error: Exception | None = None
 
     def wants_item(self) -> bool:
-        has_room = self._unfinished < 2 * self._dispatcher.capacity
+        has_room = self._unfinished < self._dispatcher.capacity + _READ_AHEAD
         return self._has_more and has_room and len(self._held_back) < _MOST_HELD_BACK
 
     def feed(self, next_item: Callable[[], Any]) -> None:

@@ -7,6 +7,7 @@ has cleared.
 
 import asyncio
 import functools
+import itertools
 import threading
 import time
 from collections import Counter, deque
@@ -26,6 +27,8 @@ ActorFn = Callable[..., Any]
 Ref = Any
 
 _TIDYING_SECONDS = 0.2
+_BACKLOG_LOOK_SECONDS = 0.01
+_LOOKED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,7 @@ class RayActorScheduler:
         self._submitted = self._backlogs = 0
         self._lock = threading.Lock()
         self._is_tidying = False
+        self._next_look = 0.0
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         relay = ray.remote(_Relay).options(
             num_cpus=0, scheduling_strategy=here, enable_task_events=False
@@ -139,7 +143,9 @@ class RayActorScheduler:
         with self._lock:
             if self._relay is None:
                 raise RuntimeError("This scheduler is closed. Make a new one.")
-            self._collect_finished()
+            # Looking costs a tenth of a call, so it is skipped where it could change nothing much.
+            if (not self._free or self._relayed) and time.monotonic() > self._next_look:
+                self._collect_finished()
             if self._relayed or (index := self._take_slot()) is None:
                 ref = self._through_relay(args, kwargs)
             else:
@@ -182,9 +188,16 @@ class RayActorScheduler:
 
     def _collect_finished(self) -> None:
         """Slots come back from the relay by themselves: without a backlog it holds none."""
-        while self._relayed and _finished([self._relayed[0]]):
-            self._relayed.popleft()
-        if self._direct and not self._relayed:
+        while self._relayed:
+            oldest = list(itertools.islice(self._relayed, _LOOKED_AT_ONCE))
+            finished = set(_finished(oldest))
+            while self._relayed and self._relayed[0] in finished:
+                self._relayed.popleft()
+            if len(finished) < len(oldest):
+                break
+        if self._relayed:
+            self._next_look = time.monotonic() + _BACKLOG_LOOK_SECONDS
+        elif self._direct:
             self._free.extend(map(self._direct.pop, _finished(list(self._direct))))
 
     def _tidy(self) -> None:

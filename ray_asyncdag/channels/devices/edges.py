@@ -24,9 +24,18 @@ class Announcer:
     """Does all that can fail on the writer's side, before readers hear of a transfer."""
 
     def __init__(
-        self, transport: Transport, must_copy: bool, static_shape: bool, direct_return: bool
+        self,
+        transport: Transport,
+        must_copy: bool,
+        may_reuse: bool,
+        static_shape: bool,
+        direct_return: bool,
     ) -> None:
+        """`may_reuse` says that each transfer has ended before the next announcement."""
         self._device = transport.device
+        self._may_reuse = may_reuse
+        self._last: tuple[tuple[Description, ...], list[torch.Tensor]] | None = None
+        self._is_on_cpu = self._device.type == "cpu"
         self._may_pack = transport.takes_packed_bytes
         self._must_copy = must_copy
         self._static_shape, self._direct_return = static_shape, direct_return
@@ -34,10 +43,20 @@ class Announcer:
 
     def _travels(self, value: Any) -> bool:
         if tensors.is_plain(value):
-            return bool(value.device.type == self._device.type)
+            return bool(value.is_cpu if self._is_on_cpu else value.device.type == self._device.type)
         return self._device.type == "cuda" and is_cupy_array(value)
 
     def __call__(self, value: Any) -> tuple[tuple[Description, ...], Rest, list[torch.Tensor]]:
+        if self._last is not None and type(value) is torch.Tensor:
+            descriptions, buffers = self._last
+            if (
+                value.shape == buffers[0].shape
+                and value.dtype is buffers[0].dtype
+                and self._travels(value)
+            ):
+                # A fresh buffer would cost page faults, on top of the copy.
+                buffers[0].copy_(value.detach() if value.requires_grad else value)
+                return descriptions, None, buffers
         rest: Rest = None
         if tensors.is_plain(value) and self._travels(value):
             found = [value]
@@ -53,7 +72,10 @@ class Announcer:
         if self._static_shape:
             self._check_static(descriptions)
         layout = packing.layout_of(descriptions, self._may_pack)
-        return descriptions, rest, packing.pack(found, layout, self._must_copy)
+        buffers = packing.pack(found, layout, self._must_copy)
+        if self._may_reuse and self._must_copy:
+            self._last = (descriptions, buffers) if rest is None and buffers else None
+        return descriptions, rest, buffers
 
     def _cut(self, value: object) -> tuple[list[torch.Tensor], Rest]:
         data, attachments, buffers, refs = pickling.dump(

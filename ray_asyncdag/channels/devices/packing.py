@@ -70,6 +70,9 @@ def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> li
 
 def allocate(layout: Layout, device: torch.device) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The buffers to receive into, and the tensors that they then hold."""
+    if layout.alone == [0] and len(layout.shapes) == 1:
+        only = [torch.empty(layout.shapes[0], dtype=layout.dtypes[0], device=device)]
+        return only, only
     inside, packed = {}, []
     if layout.offsets:
         packed = [torch.empty(layout.packed_bytes, dtype=torch.uint8, device=device)]

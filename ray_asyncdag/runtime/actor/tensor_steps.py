@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag.channels.devices import collectives, edges
+from ray_asyncdag.channels.devices.gloo import GlooTransport
 from ray_asyncdag.channels.devices.transport import Transport, Wait
 from ray_asyncdag.compiler.plan import Step
 from ray_asyncdag.compiler.tensor_plan import Announce, Assemble, Receive, Reduce, Transmit, Vote
@@ -50,8 +51,11 @@ class TensorSteps:
     def _announcer(self, action: Announce) -> edges.Announcer:
         transport = self._transports[action.group]
         must_copy = self._is_async or self._share.copies_before_sending(action.group)
+        may_reuse = isinstance(transport, GlooTransport) and not self._share.overlaps
         hint = action.hint
-        return edges.Announcer(transport, must_copy, hint.static_shape, hint.direct_return)
+        return edges.Announcer(
+            transport, must_copy, may_reuse, hint.static_shape, hint.direct_return
+        )
 
     def _transmit(self, action: Transmit, buffers: list[Any]) -> None:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import select
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,6 +13,12 @@ from ray_asyncdag.runtime.background import call_on
 
 # The doorbell's eventfd is never read. Each listener hears each write through an epoll of its own.
 EACH_WRITE = select.EPOLLIN | select.EPOLLET
+
+
+# The open listeners of each loop, so that none lingers while another has news.
+_on_loop: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list[Listener]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Watched(Protocol):
@@ -42,10 +49,12 @@ class Listener:
         self._is_reading = False
         # Not a caller's, which a callback may need to enter.
         self._context = contextvars.Context()
+        self._neighbours = _on_loop.setdefault(loop, [])
         self._epoll = None
         if eventfd is not None:
             self._epoll = select.epoll()
             self._epoll.register(eventfd, EACH_WRITE)
+            self._neighbours.append(self)
 
     def watch(self, watched: Watched, callback: Callback, context: contextvars.Context) -> None:
         self._watched.setdefault(watched, []).append((callback, context))
@@ -87,7 +96,10 @@ class Listener:
         try:
             seen = self._driver.progress
             if self._watched and not self._notify_done():
-                if self._driver.linger_or_arm(seen):
+                others = [
+                    each._driver for each in self._neighbours if each._watched and each is not self
+                ]
+                if self._driver.linger_or_arm(seen, others):
                     self._notify_done()
                 else:
                     self._park()
@@ -130,6 +142,7 @@ class Listener:
             if self._is_reading and not self.loop.is_closed():
                 self.loop.remove_reader(epoll.fileno())
             epoll.close()
+            self._neighbours.remove(self)
         if self._watched and not self.loop.is_closed():
             self.schedule()
 

@@ -84,8 +84,10 @@ class _Sleeper:
             for graph in self._graphs:
                 if (eventfd := graph.listeners.eventfd) is not None:
                     self._epoll.register(eventfd, EACH_WRITE)
-        graphs = zip(self._graphs, seen, strict=True)
-        if not any(graph.driver.linger_or_arm(progress) for graph, progress in graphs):
+        drivers = [graph.driver for graph in self._graphs]
+        if not any(
+            driver.linger_or_arm(each, drivers) for driver, each in zip(drivers, seen, strict=True)
+        ):
             self._epoll.poll(seconds)
 
     def close(self) -> None:

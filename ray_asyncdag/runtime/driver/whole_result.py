@@ -1,7 +1,6 @@
 """An execution's outputs taken together, as `submit` and `map` give them."""
 
 import concurrent.futures
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 
 def is_done(execution: Execution, plan: Plan) -> bool:
+    if not plan.returns_list:
+        return execution.is_done(0)
     return all(map(execution.is_done, range(len(plan.outputs))))
 
 
@@ -32,6 +33,8 @@ def value_of(execution: Execution, plan: Plan) -> Any:
 
 
 def wait(execution: Execution, plan: Plan, timeout: float | None = None) -> bool:
+    if not plan.returns_list:
+        return execution.wait(0, timeout)
     deadline = Deadline(timeout)
     return all(execution.wait(position, deadline.left()) for position in range(len(plan.outputs)))
 
@@ -100,8 +103,10 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
             settle, outcome = self.set_exception, error
         self._pending = None
         # Another thread may have got here too.
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
+        try:  # noqa: SIM105
             settle(outcome)
+        except concurrent.futures.InvalidStateError:
+            pass
 
     def _watch(self) -> None:
         if (pending := self._pending) is not None and not self._is_watched:
