@@ -102,7 +102,7 @@ def resources(pids: list[int]) -> str:
     private = sum(p.memory_info().rss - p.memory_info().shared for p in processes)
     links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
     files = [link for link in links if "memfd:ray_asyncdag " in os.path.realpath(link)]
-    shared = sum(os.stat(link).st_blocks * 512 for link in files)
+    shared = sum({stat.st_ino: stat.st_blocks * 512 for stat in map(os.stat, files)}.values())
     return (
         f"{private / 2**20:.0f} MiB private, {shared / 2**20:.0f} MiB shared, "
         f"{sum(p.num_fds() for p in processes)} descriptors"

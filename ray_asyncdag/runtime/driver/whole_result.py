@@ -50,7 +50,7 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
         self._pending: tuple[CompiledDAG, Execution] | None = None
         self._is_watched = False
         super().__init__()
-        self.set_running_or_notify_cancel()
+        self._state = "RUNNING"
         self._pending = graph, execution
 
     @property
@@ -74,7 +74,8 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         self._wait(timeout)
-        return super().result()
+        is_value = self._state == "FINISHED" and self._exception is None
+        return self._result if is_value else super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._wait(timeout)
