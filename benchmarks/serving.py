@@ -1,4 +1,4 @@
-"""Measures deferred results, the replica pool and the scheduler beside what they replace."""
+"""Measures deferred results, the timeline, the pool and the scheduler beside their rivals."""
 
 import asyncio
 import statistics
@@ -74,6 +74,25 @@ def measure_deferral(actor: Any) -> None:
     report("5 ms of work, 5 ms deferred; against their sum", step, 2 * PHASE_SECONDS, "5,800 µs")
 
 
+def measure_timeline(actor: Any) -> None:
+    def plain(count: int) -> int:
+        return sum(ray.get(graph.execute(0)) for _ in range(count))
+
+    def recorded(count: int) -> float:
+        with graph.timeline() as timeline:
+            began = time.perf_counter()
+            plain(count)
+            took = time.perf_counter() - began
+        spans.append(len(timeline.spans) / count)
+        return took / count
+
+    spans: list[float] = []
+    with InputNode() as inp, ray_asyncdag.compile(actor.call.bind(inp)) as graph:
+        (off,) = seconds_each(20_000, plain)
+        on = statistics.median(recorded(20_000) for _ in range(REPEATS))
+    report(f"timeline on, {spans[0]:.0f} spans an execution; against off", on, off, "1 µs a span")
+
+
 def measure_pool(actors: list[Any], unequal: list[Any]) -> None:
     rays = ActorPool(actors)
     with ray_asyncdag.ReplicaPool(actors, "call") as pool:
@@ -128,6 +147,7 @@ def main(address: str) -> None:
     ray.get([actor.call.remote(0) for actor in actors + unequal])
     time.sleep(timing.SETTLE_SECONDS)
     measure_deferral(actors[0])
+    measure_timeline(actors[0])
     measure_pool(actors, unequal)
     measure_scheduler(actors)
 

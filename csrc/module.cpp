@@ -27,13 +27,27 @@ void translate_errno(const std::exception_ptr& thrown, void*) {
   }
 }
 
+template <typename Owner>
+nb::class_<Owner> recording_class(nb::module_& module, const char* name) {
+  nb::class_<Owner> bound(module, name);
+  bound.def("start_recording", [](Owner& self, std::size_t spans) { self.recorder().start(spans); })
+      .def("stop_recording",
+           [](Owner& self) {
+             const auto [spans, dropped] = self.recorder().stop();
+             return nb::make_tuple(nb::bytes(spans.data(), spans.size() * sizeof(Span)), dropped);
+           })
+      .def_prop_ro("is_recording", [](Owner& self) { return self.recorder().is_on(); });
+  return bound;
+}
+
 void bind_codec(nb::module_& module) {
   module.attr("Lease") = Lease::create_type();
   module.def("set_codec_hooks", [](nb::handle hooks) {
-    CodecHooks::get() = {
-        hooks.attr("custom_reducers"), hooks.attr("describe_class"), hooks.attr("dump_class"),
-        hooks.attr("load_class"),      hooks.attr("dump_value"),     hooks.attr("load_value"),
-        hooks.attr("describe_tensor"), hooks.attr("gather_tensor"),    hooks.attr("load_tensor"), hooks.attr("refuse_dropped")};
+    CodecHooks::get() = {hooks.attr("custom_reducers"), hooks.attr("describe_class"),
+                         hooks.attr("dump_class"),      hooks.attr("load_class"),
+                         hooks.attr("dump_value"),      hooks.attr("load_value"),
+                         hooks.attr("describe_tensor"), hooks.attr("gather_tensor"),
+                         hooks.attr("load_tensor"),     hooks.attr("refuse_dropped")};
   });
   module.def("is_plain_array", is_plain_array);
   module.def("has_definition", [](nb::type_object type) {
@@ -93,6 +107,7 @@ void bind_memory(nb::module_& module) {
            })
       .def_prop_ro("has_left", &Memory::has_left)
       .def_prop_ro("limit", [](Memory& self) { return self.arena().limit(); })
+      .def_prop_ro("committed_bytes", [](Memory& self) { return self.arena().committed_bytes(); })
       .def_prop_ro("leased_bytes", [](Memory& self) { return self.arena().leased_bytes(); })
       .def_prop_ro("committed_by_other_graphs",
                    [](Memory& self) { return self.arena().committed_by_other_graphs(); });
@@ -111,7 +126,7 @@ void bind_gateway(nb::module_& module) {
              std::optional<Gateway::Breakage> breakage;
              without_gil([&] { breakage = self.run(); });
              if (!breakage) return nb::none();
- return nb::make_tuple(breakage->host, breakage->reason.c_str());
+             return nb::make_tuple(breakage->host, breakage->reason.c_str());
            })
       .def("stop", &Gateway::stop);
 }
@@ -122,15 +137,17 @@ void bind_driver(nb::module_& module) {
   module.def("is_turn_over", [] { return Turn::of_this_thread().is_over(now()); });
   module.def("note_wake", [] { Turn::of_this_thread().note_wake(); });
 
-  nb::class_<Driver>(module, "Driver")
+  recording_class<Driver>(module, "Driver")
       .def(nb::new_([](nb::handle spec, nb::object events) {
         return std::make_shared<Driver>(read_driver_spec(spec), events);
       }))
-      .def("connect", [](Driver& self, std::shared_ptr<Memory> memory, const Eventfds& eventfds, nb::list specs) {
-        std::vector<OutboxSpec> outboxes;
-        for (nb::handle spec : specs) outboxes.push_back(read_outbox(Fields(spec)));
-        self.connect(memory, eventfds, outboxes);
-      })
+      .def("connect",
+           [](Driver& self, std::shared_ptr<Memory> memory, const Eventfds& eventfds,
+              nb::list specs) {
+             std::vector<OutboxSpec> outboxes;
+             for (nb::handle spec : specs) outboxes.push_back(read_outbox(Fields(spec)));
+             self.connect(memory, eventfds, outboxes);
+           })
       .def("submit", &Driver::submit)
       .def("submit_within_turn",
            [](Driver& self, nb::tuple args, nb::dict kwargs) {
@@ -147,6 +164,10 @@ void bind_driver(nb::module_& module) {
       .def("mark_fetched", &Driver::mark_fetched)
       .def("keep_with", &Driver::keep_with)
       .def("report_unclaimed_failures", &Driver::report_unclaimed_failures)
+      .def("latency", &Driver::latency)
+      .def("bytes_sent", &Driver::bytes_sent)
+      .def_prop_ro("failed", &Driver::failed)
+      .def_prop_ro("first_submit_time", &Driver::first_submit_time)
       .def_prop_ro("progress", &Driver::progress)
       .def_prop_ro("submitted", &Driver::submitted)
       .def_prop_ro("retired", &Driver::retired)
@@ -184,7 +205,7 @@ void bind_actor(nb::module_& module) {
       .value("OVER", Program::State::kOver);
 
   nb::class_<Parcel>(module, "Parcel");
-  nb::class_<Program>(module, "Program")
+  recording_class<Program>(module, "Program")
       .def(
           "__init__",
           [](Program* self, std::shared_ptr<Memory> memory, const Eventfds& eventfds,
@@ -202,6 +223,8 @@ void bind_actor(nb::module_& module) {
       .def("fill", &Program::fill, "parcel"_a, "value"_a.none())
       .def("fill_with_error", &Program::fill_with_error)
       .def("deliver", &Program::deliver)
+      .def("record_finishing", &Program::record_finishing)
+      .def("counts", &Program::counts)
       .def("interrupt", &Program::interrupt)
       .def_prop_ro("eventfd", [](Program& self) { return self.bell().eventfd(); })
       .def_prop_ro("is_over", nb::overload_cast<>(&Program::is_over, nb::const_))

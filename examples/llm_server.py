@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import llm_stages
@@ -89,7 +90,9 @@ def serve(execute: Callable[[Step], Any], requests: list[Request], is_async: boo
 
 
 @contextlib.contextmanager
-def pipeline(engine: str, first: Any, last: Any, is_async: bool) -> Iterator[Callable[[Step], Any]]:
+def pipeline(
+    engine: str, first: Any, last: Any, is_async: bool, pictures: Path | None
+) -> Iterator[Callable[[Step], Any]]:
     if engine == "plain":
         yield lambda step: last.second_half.remote(first.first_half.remote(step), False)
         return
@@ -98,6 +101,12 @@ def pipeline(engine: str, first: Any, last: Any, is_async: bool) -> Iterator[Cal
     graph = dag.experimental_compile() if engine == "ray" else ray_asyncdag.compile(dag)
     try:
         yield graph.execute
+        if pictures and engine == "ray_asyncdag":
+            with graph.timeline() as timeline:
+                serve(
+                    graph.execute, [Request([464], 5) for _ in range(STAGES * BATCH_SIZE)], is_async
+                )
+            timeline.save(pictures / f"llm-async-{'on' if is_async else 'off'}.png")
     finally:
         graph.teardown()
 
@@ -113,7 +122,7 @@ def greedy_tokens(prompts: list[list[int]], lengths: list[int]) -> list[list[int
     ]
 
 
-def main(engines: list[str], tokens: int) -> None:
+def main(engines: list[str], tokens: int, pictures: Path | None) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
     lengths = [tokens + 2 * index for index in range(len(prompts))]
@@ -127,7 +136,7 @@ def main(engines: list[str], tokens: int) -> None:
     )
     # Ray's Compiled Graph goes last, because its teardown sometimes hangs.
     for engine, is_async in sorted(runs, key=lambda run: run[0] == "ray"):
-        with pipeline(engine, first, last, is_async) as execute:
+        with pipeline(engine, first, last, is_async, pictures) as execute:
             serve(execute, [Request(prompt, 2) for prompt in prompts], is_async)
             requests = list(map(Request, prompts, lengths))
             began = time.perf_counter()
@@ -143,5 +152,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--tokens", type=int, default=48, help="the shortest answer's length")
+    parser.add_argument("--timelines", type=Path, help="a folder for pictures of a few steps")
     arguments = parser.parse_args()
-    main(arguments.engines, arguments.tokens)
+    main(arguments.engines, arguments.tokens, arguments.timelines)

@@ -28,6 +28,7 @@ from tests import (
     test_arrays,
     test_faults,
     test_object_refs,
+    test_observe,
     test_refs,
     test_resources,
     test_tensor_graphs,
@@ -53,6 +54,7 @@ MIB = 1 << 20
 test_read_only = test_arrays.test_arrays_arrive_as_read_only_views_of_shared_memory
 test_held_results = test_arrays.test_thousands_of_held_results_stay_right_and_block_nothing
 test_own_tensors = test_arrays.test_readers_of_one_tensor_each_get_their_own
+test_timeline = test_observe.test_a_trace_has_one_event_a_call_and_arrows_that_point_forward
 test_threads = test_refs.test_threads_share_a_graph
 test_late_ref = test_object_refs.test_a_ref_made_by_an_actor_reaches_the_driver_late
 test_too_large = test_resources.test_a_message_over_the_limit_is_refused_and_the_graph_lives

@@ -41,7 +41,8 @@ bool is_plain_array(nb::handle value) {
 }
 
 bool is_plain_scalar(nb::handle value) {
-  return may_be_numpy(value) && PyArray_IsScalar(value.ptr(), Generic) && PyArray_CheckAnyScalarExact(value.ptr()) &&
+  return may_be_numpy(value) && PyArray_IsScalar(value.ptr(), Generic) &&
+         PyArray_CheckAnyScalarExact(value.ptr()) &&
          PyTypeNum_ISNUMBER(as_dtype(dtype_of_scalar(value))->type_num);
 }
 

@@ -26,7 +26,8 @@ namespace {
 // Methods that return bool give false for a value that needs pickle.
 class Encoder {
  public:
-  Encoder(Memory& memory, nb::handle landing, Draft& draft) : memory_(memory), landing_(landing), draft_(draft), stream_(draft.stream) {}
+  Encoder(Memory& memory, nb::handle landing, Draft& draft)
+      : memory_(memory), landing_(landing), draft_(draft), stream_(draft.stream) {}
 
   bool item(PyObject* value, Tag text_tag = Tag::kStr) {
     PyTypeObject* type = Py_TYPE(value);

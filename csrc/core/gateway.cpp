@@ -8,7 +8,8 @@ namespace {
 
 // Nobody rings when an execution retires, so while that is awaited the gateway looks this often,
 // and less often the longer it takes.
-constexpr Nanos kShortestRetirementCheck = kMillisecond, kLongestRetirementCheck = 32 * kMillisecond;
+constexpr Nanos kShortestRetirementCheck = kMillisecond,
+                kLongestRetirementCheck = 32 * kMillisecond;
 
 void require(bool holds) {
   if (!holds) throw std::runtime_error("a frame is malformed");
@@ -81,7 +82,9 @@ void Gateway::wait(std::uint32_t seen) {
   Waiter& waiter = Waiter::of_this_thread();
   const Nanos began = now();
   const auto has_news = [&] { return poll_sockets(0) || bell_.count() != seen; };
-  if (has_news() || waiter.stay_awake(has_news, began, Waiter::kLongestPatience, /*may_spin=*/false)) return;
+  if (has_news() ||
+      waiter.stay_awake(has_news, began, Waiter::kLongestPatience, /*may_spin=*/false))
+    return;
   // Only the driver's host learns of retirements by itself, and has to pass them on.
   const bool awaits_retirement = is_with_driver_ && !imported_bytes_.empty();
   for (Nanos pause = kShortestRetirementCheck; bell_.arm() == seen;) {
@@ -149,7 +152,8 @@ void Gateway::export_message(Export& from) {
     } else {
       peer.wire.send_copy(body.data(), body.size());
     }
-    for (const auto& buffer : buffers) peer.wire.send_in_place(buffer.data(), buffer.size(), blocks);
+    for (const auto& buffer : buffers)
+      peer.wire.send_in_place(buffer.data(), buffer.size(), blocks);
   }
   if (!blocks->ids.empty()) exported_.emplace(slot.envelope.execution, blocks);
   imported_bytes_.try_emplace(slot.envelope.execution, 0);
@@ -207,7 +211,8 @@ void Gateway::on_body(Peer& peer) {
   require(peer.body.size() >= sizeof(Trailer));
   const Trailer trailer = trailer_of(peer.body);
   const std::size_t table_bytes = trailer.buffers * sizeof(BufferEntry);
-  require(table_bytes <= peer.body.size() && trailer.tables_offset <= peer.body.size() - table_bytes);
+  require(table_bytes <= peer.body.size() &&
+          trailer.tables_offset <= peer.body.size() - table_bytes);
   if (trailer.buffers == 0) return;
   char* table = peer.body.data() + trailer.tables_offset;
   peer.buffers.resize(trailer.buffers);

@@ -25,7 +25,8 @@ class Waiter {
   // Returns whether arrived() became true. `began` is when the whole wait started, and `limit`
   // is the most that the caller can spare from then. Do not spin if arrived() is a system call.
   template <typename Arrived>
-  bool stay_awake(Arrived arrived, Nanos began, Nanos limit = kLongestPatience, bool may_spin = true) {
+  bool stay_awake(Arrived arrived, Nanos began, Nanos limit = kLongestPatience,
+                  bool may_spin = true) {
     const Nanos deadline = began + std::min(patience_, limit);
     for (Nanos time = now(); time < deadline && time >= sleep_until_;) {
       if (may_spin && core_is_mine_) {
@@ -44,7 +45,8 @@ class Waiter {
 
   // Call after a wait that stay_awake() did not end.
   void slept(Nanos whole_wait) {
-    patience_ = whole_wait < kLongestPatience ? kLongestPatience : std::max(patience_ / 2, kShortestPatience);
+    patience_ = whole_wait < kLongestPatience ? kLongestPatience
+                                              : std::max(patience_ / 2, kShortestPatience);
   }
 
  private:

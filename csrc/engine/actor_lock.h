@@ -44,6 +44,7 @@ class ActorLock {
     next->bell().ring();
   }
 
+  bool is_taken() const { return depth_ > 0; }
   bool is_mine() const { return depth_ > 0 && pthread_equal(owner_, pthread_self()); }
 
  private:

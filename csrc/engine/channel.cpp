@@ -34,7 +34,8 @@ Outbox::Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spe
     : memory_(memory),
       ring_(memory.region().ring(spec.ring)),
       ring_index_(spec.ring),
-      has_one_consumer_(spec.has_one_consumer), landing_(spec.landing) {
+      has_one_consumer_(spec.has_one_consumer),
+      landing_(spec.landing) {
   for (const std::uint32_t seat : spec.readers) readers_.push_back(doorbells.of(seat));
 }
 
@@ -88,8 +89,8 @@ void Outbox::append_tables(Draft& draft) const {
                         static_cast<std::uint32_t>(draft.classes.size())};
   for (const Draft::Buffer& buffer : draft.buffers) {
     const Lease& lease = Lease::of(buffer.owner);
-    put(draft.stream, BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data), buffer.size, lease.block,
-                                  buffer.wants_writing && has_one_consumer_});
+    put(draft.stream, BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data), buffer.size,
+                                  lease.block, buffer.wants_writing && has_one_consumer_});
   }
   draft.keeps_classes = classes_sent_.size() < kMostClassesPerEdge;
   for (const auto& definition : draft.classes) {
@@ -104,6 +105,7 @@ void Outbox::append_tables(Draft& draft) const {
 
 void Outbox::publish(Draft& draft, std::uint64_t execution) {
   Slot& slot = ring_.next();
+  bytes_sent_ += draft.size();
   const auto hand_over = [&](nb::object& lease) {
     memory_.arena().add_leases(Lease::of(lease).block, readers_.size());
     lease.reset();

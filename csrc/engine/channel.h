@@ -24,7 +24,7 @@ struct OutboxSpec {
   std::uint32_t ring;
   std::vector<std::uint32_t> readers;
   bool has_one_consumer;  // Only then may a tensor be handed over without a copy.
-  nb::object landing;  // The device that `with_tensor_transport` names, or None.
+  nb::object landing;     // The device that `with_tensor_transport` names, or None.
 };
 
 class Outbox {
@@ -32,6 +32,8 @@ class Outbox {
   Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spec);
 
   std::uint32_t ring_index() const { return ring_index_; }
+
+  std::uint64_t bytes_sent() const { return bytes_sent_; }
 
   void encode(nb::handle value, Draft& draft) const {
     asyncdag::encode(value, memory_, landing_, draft);
@@ -54,6 +56,7 @@ class Outbox {
   std::vector<Doorbell> readers_;
   bool has_one_consumer_;
   nb::object landing_;
+  std::uint64_t bytes_sent_ = 0;
   std::unordered_set<std::uint64_t> classes_sent_;
 };
 

@@ -6,7 +6,8 @@
 namespace asyncdag {
 
 Driver::Connection::Connection(std::shared_ptr<Memory> shared,
-                               const std::unordered_map<std::uint32_t, int>& eventfds, const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec)
+                               const std::unordered_map<std::uint32_t, int>& eventfds,
+                               const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec)
     : memory(std::move(shared)),
       doorbells(memory->region(), eventfds),
       bell(doorbells.of(memory->seat())) {
@@ -19,7 +20,8 @@ Driver::Driver(DriverSpec spec, nb::object events)
     : spec_(std::move(spec)), events_(std::move(events)), window_(std::bit_ceil(spec_.window)) {}
 
 void Driver::connect(std::shared_ptr<Memory> memory,
-                     const std::unordered_map<std::uint32_t, int>& eventfds, const std::vector<OutboxSpec>& outboxes) {
+                     const std::unordered_map<std::uint32_t, int>& eventfds,
+                     const std::vector<OutboxSpec>& outboxes) {
   auto connection = std::make_shared<Connection>(std::move(memory), eventfds, outboxes, spec_);
   connection->memory->region().oldest_execution().store(retired_);
   ++progress_;
@@ -39,6 +41,7 @@ void Driver::abandon(std::uint64_t first, nb::handle error) {
   for (std::uint64_t index = std::max(first, retired_); index < submitted_; ++index) {
     InFlight& entry = in_flight(index);
     if (entry.missing > 0 && entry.execution) entry.execution->abandoned_with_ = nb::borrow(error);
+    failed_ += entry.missing > 0 && !entry.has_failed;
     entry = {nullptr, 0, true};
   }
   retire();
@@ -74,6 +77,7 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dr
   drain();
   if (room() == 0) return nb::int_(0);
 
+  const Nanos began = now();
   const std::shared_ptr<Connection> connection = connection_;
   std::vector<Draft> drafts(spec_.inputs.size());
   std::size_t bytes = 0;
@@ -99,8 +103,10 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dr
   if (connection != connection_ || room() == 0) return nb::int_(0);
   const std::uint64_t index = submitted_++;
   execution->index_ = index;
-  in_flight(index) = {execution, spec_.sinks.size(), false};
+  in_flight(index) = {execution, spec_.sinks.size(), false, began};
+  if (!connection->first_submit_time) connection->first_submit_time = began;
   for (std::size_t i = 0; i < drafts.size(); ++i) connection->inputs[i].publish(drafts[i], index);
+  if (recorder_.is_on()) recorder_.add({began, now(), index, 0, SpanKind::kSubmit});
 
   for (std::size_t i = 0; i < drafts.size(); ++i) {
     if (!drafts[i].refs) continue;
@@ -137,6 +143,7 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   Execution* execution = entry.execution;
   if (message.is_failure() && !std::exchange(entry.has_failed, true)) {
     ++progress_;
+    ++failed_;
     if (execution) {
       execution->first_failure_ = std::make_unique<Received>(message);
     } else {
@@ -144,7 +151,11 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
     }
   }
   if (!sink) return;
-  --entry.missing;
+  if (--entry.missing == 0) {
+    const Nanos time = now();
+    latencies_.add(time - entry.submit_time);
+    if (recorder_.is_on()) recorder_.add({time, time + 1, index, 0, SpanKind::kResult});
+  }
   if (spec_.has_independent_outputs) ++progress_;
   if (!execution) return;
   if (message.envelope.flags & kHasRefs) holders_of_refs_[index] = execution;
@@ -169,10 +180,12 @@ bool Driver::wait_for_progress(std::uint64_t seen, std::optional<double> timeout
 bool Driver::linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& others) {
   std::vector<std::pair<std::shared_ptr<Connection>, std::uint32_t>> elsewhere;
   for (const Driver* other : others) {
-    if (other->connection_) elsewhere.emplace_back(other->connection_, other->connection_->drained_at);
+    if (other->connection_)
+      elsewhere.emplace_back(other->connection_, other->connection_->drained_at);
   }
   const auto has_rung_elsewhere = [&] {
-    return std::ranges::any_of(elsewhere, [](const auto& each) { return each.first->bell.count() != each.second; });
+    return std::ranges::any_of(
+        elsewhere, [](const auto& each) { return each.first->bell.count() != each.second; });
   };
   const Nanos began = now();
   while (drain(), progress_ == seen && !has_rung_elsewhere()) {
@@ -183,6 +196,15 @@ bool Driver::linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& other
     if (!Turn::of_this_thread().linger(has_rung, began)) return connection->bell.arm() != rings;
   }
   return true;
+}
+
+nb::dict Driver::bytes_sent() const {
+  nb::dict edges;
+  if (const std::shared_ptr<Connection> connection = connection_) {
+    for (const Outbox& outbox : connection->inputs)
+      edges[nb::int_(outbox.ring_index())] = outbox.bytes_sent();
+  }
+  return edges;
 }
 
 void Driver::keep_with(std::uint64_t index, nb::handle refs) {

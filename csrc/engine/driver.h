@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "core/measures.h"
 #include "engine/channel.h"
 
 namespace asyncdag {
@@ -34,7 +35,9 @@ class Driver : public std::enable_shared_from_this<Driver> {
   // `events` is a DriverEvents (ray_asyncdag/runtime/driver/events.py).
   Driver(DriverSpec spec, nb::object events);
 
-  void connect(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>& eventfds, const std::vector<OutboxSpec>& outboxes);
+  void connect(std::shared_ptr<Memory> memory,
+               const std::unordered_map<std::uint32_t, int>& eventfds,
+               const std::vector<OutboxSpec>& outboxes);
   // Lets no further step start, and wakes every process.
   void halt();
   // Ends the unfinished executions from `first` on with `error`.
@@ -70,22 +73,32 @@ class Driver : public std::enable_shared_from_this<Driver> {
   void keep_with(std::uint64_t index, nb::handle refs);
   void report_unclaimed_failures();
 
+  Recorder& recorder() { return recorder_; }
+  std::uint64_t failed() const { return failed_; }
+  Nanos latency(double share) const { return latencies_.percentile(share); }
+  // Since the last connect().
+  Nanos first_submit_time() const { return connection_ ? connection_->first_submit_time : 0; }
+  nb::dict bytes_sent() const;
+
  private:
   friend class Execution;
 
   struct Connection {
-    Connection(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>&, const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec);
+    Connection(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>&,
+               const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec);
     std::shared_ptr<Memory> memory;
     Doorbells doorbells;
     Doorbell bell;
     std::vector<Outbox> inputs;
     std::vector<Inbox> sinks, alarms;
     std::uint32_t drained_at = 0;
+    Nanos first_submit_time = 0;
   };
   struct InFlight {
     Execution* execution;  // Null once nobody can ask for it.
     std::size_t missing;
     bool has_failed;
+    Nanos submit_time = 0;
   };
 
   InFlight& in_flight(std::uint64_t index) { return window_[index & (window_.size() - 1)]; }
@@ -102,6 +115,9 @@ class Driver : public std::enable_shared_from_this<Driver> {
   std::vector<InFlight> window_;
   std::uint64_t submitted_ = 0, retired_ = 0, fetched_ = 0, barrier_ = 0, progress_ = 0;
   bool is_sealed_ = false;
+  std::uint64_t failed_ = 0;
+  Histogram latencies_;
+  Recorder recorder_;
   std::unordered_map<std::uint64_t, Execution*> holders_of_refs_;
   std::vector<Received> unclaimed_failures_;
 };

@@ -4,6 +4,25 @@
 
 namespace asyncdag {
 
+namespace {
+
+class Timed {
+ public:
+  Timed(Recorder& recorder, SpanKind kind, std::uint64_t execution)
+      : recorder_(recorder), span_{recorder.is_on() ? now() : 0, 0, execution, 0, kind} {}
+  ~Timed() {
+    if (!span_.begin || !recorder_.is_on()) return;
+    span_.end = now();
+    recorder_.add(span_);
+  }
+
+ private:
+  Recorder& recorder_;
+  Span span_;
+};
+
+}  // namespace
+
 nb::handle Execution::no_value;
 
 Execution::Execution(std::shared_ptr<Driver> driver, bool is_barrier_if_dropped,
@@ -59,7 +78,9 @@ bool Execution::is_done(std::size_t output) {
 
 bool Execution::wait(std::size_t output, std::optional<double> timeout) {
   is_barrier_if_dropped_ = false;
-  return is_settled(output) || driver_->wait([&] { return is_settled(output); }, timeout);
+  if (is_settled(output)) return true;
+  const Timed timed(driver_->recorder_, SpanKind::kWait, index());
+  return driver_->wait([&] { return is_settled(output); }, timeout);
 }
 
 nb::object Execution::get(std::size_t output, std::optional<double> timeout) {
@@ -83,7 +104,9 @@ nb::object Execution::take_within_turn(std::size_t output) {
 
 nb::object Execution::value(std::size_t output) const {
   const Received* message = message_for(output);
-  return message && !message->is_failure() ? decode(*message) : nb::borrow(no_value);
+  if (!message || message->is_failure()) return nb::borrow(no_value);
+  const Timed timed(driver_->recorder_, SpanKind::kDecode, index());
+  return decode(*message);
 }
 
 nb::object Execution::failure(std::size_t output) {

@@ -33,7 +33,8 @@ void Program::pack(Parcel& parcel, nb::object result) {
 void Program::store(Parcel& parcel, const StepSpec::Result& where, nb::handle value) {
   if (where.target) registers_[*where.target] = {nb::borrow(value), std::nullopt};
   if (!where.outbox) return;
-  Parcel::Outgoing& outgoing = parcel.outgoing.emplace_back(Parcel::Outgoing{&outboxes_[*where.outbox], {}});
+  Parcel::Outgoing& outgoing =
+      parcel.outgoing.emplace_back(Parcel::Outgoing{&outboxes_[*where.outbox], {}});
   outgoing.outbox->encode(value, outgoing.draft);
 }
 

@@ -16,7 +16,10 @@ Program::Program(std::shared_ptr<Memory> memory,
       deferred_types_(std::move(spec.deferred_types)),
       stops_on_error_(spec.stops_on_error),
       can_suspend_(can_suspend),
-      undelivered_(steps_.size()) {
+      undelivered_(steps_.size()),
+      busy_(steps_.size()) {
+  if (nb::object listener = events_.attr("span_listener"); !listener.is_none())
+    span_listener_ = listener;
   parcel_.execution = first_execution;
   for (nb::object& value : spec.registers) registers_.push_back({std::move(value), std::nullopt});
   for (const std::uint32_t ring : spec.inboxes) inputs_.push_back({Inbox(*memory_, ring), {}});
@@ -49,13 +52,16 @@ Program::State Program::advance() {
     if (is_over()) return State::kOver;
     if (phase_ == Phase::kGathering) {
       if (!gather()) return State::kStuck;
+      mark(SpanKind::kWait);
       run_step(held);
       // Not before the result is copied, because a plain call could change what was returned.
       if (!step().leaves_lock_held) held.reset();
       continue;
     }
-    if (phase_ == Phase::kAwaitingDeferred && undelivered_[parcel_.step_index]) return State::kStuck;
+    if (phase_ == Phase::kAwaitingDeferred && undelivered_[parcel_.step_index])
+      return State::kStuck;
     if (!send(parcel_)) return State::kShortOfMemory;
+    mark(phase_ == Phase::kSending ? SpanKind::kSend : SpanKind::kWait);
     phase_ = Phase::kGathering;
     if (++parcel_.step_index == steps_.size()) {
       parcel_.step_index = 0;
@@ -82,9 +88,12 @@ void Program::run_step(HeldLock& held) {
       pass_on(parcel_, *failure);
       return finish_step();
     }
+    mark(SpanKind::kDecode);
     if (lock_ && step().takes_lock && !held) {
+      const bool is_taken = lock_->is_taken();
       show(Activity::kAwaitingLock);
       if (lock_->acquire([&] { return is_over(); })) held.reset(lock_.get());
+      if (is_taken) mark(SpanKind::kLock);
     }
   } catch (nb::python_error& error) {
     return resume_with_error(error.value());
@@ -92,6 +101,7 @@ void Program::run_step(HeldLock& held) {
   if (is_over()) return;
   show(Activity::kRunning);
   phase_ = Phase::kInMethod;
+  call_began_ = busy_[parcel_.step_index].begin();
   nb::object result = nb::steal(call_method());
   if (!result) {
     resume_with_error(nb::python_error().value());
@@ -132,13 +142,44 @@ void Program::drop_arguments() {
   }
 }
 
+void Program::end_call() {
+  if (phase_ != Phase::kInMethod) return;
+  busy_[parcel_.step_index].end(call_began_);
+  mark(SpanKind::kCall);
+}
+
+void Program::record(SpanKind kind) {
+  const Nanos end = now(), begin = std::exchange(last_mark_, end);
+  // The first mark of a recording has only a stale one before it.
+  if (begin >= recorder_.started()) recorder_.add({begin, end, parcel_.execution, step().id, kind});
+  if (!span_listener_) return;
+  call(span_listener_, nb::int_(step().id), nb::int_(static_cast<int>(kind)), nb::int_(begin),
+       nb::int_(end));
+}
+
+void Program::record_finishing(const Parcel& parcel, Nanos began) {
+  if (!recorder_.is_on()) return;
+  recorder_.add({began, now(), parcel.execution, step_of(parcel).id, SpanKind::kFinish});
+}
+
+nb::tuple Program::counts() const {
+  nb::dict steps, edges;
+  for (std::size_t i = 0; i < steps_.size(); ++i) {
+    steps[nb::int_(steps_[i].id)] = nb::make_tuple(busy_[i].calls(), busy_[i].total());
+  }
+  for (const Outbox& outbox : outboxes_) edges[nb::int_(outbox.ring_index())] = outbox.bytes_sent();
+  return nb::make_tuple(steps, edges);
+}
+
 void Program::resume(nb::object value) {
+  end_call();
   if (is_deferred(value)) return defer(value);
   pack(parcel_, std::move(value));
   finish_step();
 }
 
 void Program::resume_with_error(nb::handle error) {
+  end_call();
   fail(parcel_, error);
   finish_step();
 }
@@ -162,8 +203,8 @@ bool Program::is_deferred(nb::handle result) const {
 // `result` is None for a parcel that is already filled.
 void Program::defer(nb::handle result) {
   drop_arguments();
-  const bool is_read_here =
-      std::ranges::any_of(step().results, [](const auto& where) { return where.target.has_value(); });
+  const bool is_read_here = std::ranges::any_of(
+      step().results, [](const auto& where) { return where.target.has_value(); });
   phase_ = is_read_here ? Phase::kAwaitingDeferred : Phase::kSending;
   ++undelivered_[parcel_.step_index];
   Parcel parcel{parcel_.step_index, parcel_.execution, std::exchange(parcel_.outgoing, {}), 0};

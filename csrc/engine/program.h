@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "core/measures.h"
 #include "engine/actor_lock.h"
 #include "engine/channel.h"
 
@@ -86,6 +87,11 @@ class Program {
   bool is_in_method() const { return phase_ == Phase::kInMethod; }
   const Doorbell& bell() const { return bell_; }
 
+  Recorder& recorder() { return recorder_; }
+  void record_finishing(const Parcel& parcel, Nanos began);
+  // Calls and busy time by step, and bytes by ring.
+  nb::tuple counts() const;
+
   // Makes the host look at its list of programs again.
   void interrupt();
   bool take_interrupt() { return std::exchange(is_interrupted_, false); }
@@ -110,6 +116,12 @@ class Program {
   const StepSpec& step_of(const Parcel& parcel) const { return steps_[parcel.step_index]; }
   bool is_over(std::uint64_t execution) const;
   void show(Activity activity);
+  // Ends a span where the last one ended.
+  void mark(SpanKind kind) {
+    if (recorder_.is_on() || span_listener_) record(kind);
+  }
+  void record(SpanKind kind);
+  void end_call();
   bool gather();
   void run_step(HeldLock& held);
   const Register* load_arguments();
@@ -150,6 +162,11 @@ class Program {
   std::uint64_t alarms_from_ = 0;
   Nanos gave_up_at_ = 0;
   bool is_interrupted_ = false;
+
+  std::vector<BusyTime> busy_;
+  Recorder recorder_;
+  nb::object span_listener_;
+  Nanos call_began_ = 0, last_mark_ = 0;
 };
 
 }  // namespace asyncdag

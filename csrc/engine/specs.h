@@ -40,7 +40,8 @@ inline Shape read_shape(nb::handle object) {
 }
 
 inline OutboxSpec read_outbox(const Fields& outbox) {
-  return {outbox.get("ring"), outbox.numbers("readers"), outbox.get<bool>("has_one_consumer"), outbox.object("landing")};
+  return {outbox.get("ring"), outbox.numbers("readers"), outbox.get<bool>("has_one_consumer"),
+          outbox.object("landing")};
 }
 
 inline DriverSpec read_driver_spec(nb::handle object) {
@@ -66,7 +67,8 @@ inline GatewaySpec read_gateway_spec(nb::handle object) {
     return GatewaySpec::Export{each.get("ring"), each.numbers("hosts")};
   };
   const auto read_import = [](const Fields& each) {
-    return GatewaySpec::Import{each.get("ring"), each.numbers("readers"), each.get<bool>("is_alarm")};
+    return GatewaySpec::Import{each.get("ring"), each.numbers("readers"),
+                               each.get<bool>("is_alarm")};
   };
   return {spec.get("seat"), spec.get<bool>("is_with_driver"), spec.each("exports", read_export),
           spec.each("imports", read_import)};
@@ -88,7 +90,9 @@ inline StepSpec read_step(const Fields& step) {
           step.numbers("last_uses"),
           step.each("results", read_result),
           step.maybe("leaf_outbox"),
-          step.get<bool>("reaches_driver"), step.get<bool>("takes_lock"), step.get<bool>("leaves_lock_held")};
+          step.get<bool>("reaches_driver"),
+          step.get<bool>("takes_lock"),
+          step.get<bool>("leaves_lock_held")};
 }
 
 inline ProgramSpec read_program_spec(nb::handle object) {
@@ -98,7 +102,8 @@ inline ProgramSpec read_program_spec(nb::handle object) {
           spec.numbers("inboxes"),
           spec.each("outboxes", read_outbox),
           read_outbox(Fields(spec.object("alarm"))),
-          spec.get<bool>("stops_on_error"), spec.object("deferred_types")};
+          spec.get<bool>("stops_on_error"),
+          spec.object("deferred_types")};
 }
 
 }  // namespace asyncdag

@@ -4,6 +4,7 @@ from ray.dag import DAGNode
 
 from ray_asyncdag.compiler.discover import discover
 from ray_asyncdag.compiler.edges import connect
+from ray_asyncdag.compiler.outline import outline
 from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.compiler.routing import Setting
 from ray_asyncdag.compiler.schedule import schedule
@@ -14,7 +15,9 @@ from ray_asyncdag.compiler.verify import verify
 
 def read_dag(dag: DAGNode) -> tuple[Plan, Bindings]:
     nodes = discover(dag)
-    return translate(dag, nodes, schedule(nodes))
+    plan, bindings = translate(dag, nodes, schedule(nodes))
+    bindings.outline.extend(outline(dag, nodes, bindings.actors))
+    return plan, bindings
 
 
 def finish_plan(plan: Plan, setting: Setting) -> Plan:

@@ -172,13 +172,17 @@ class Plan:
         for edge in self.edges:
             readers = ", ".join(self.seat_names[seat] for seat in edge.readers)
             lines.append(f"  {edge.value}: {self.seat_names[edge.writer]} -> {readers}")
-        if self.routes:
-            lines.append("tensors:")
+        return "\n".join([*lines, *self.describe_routes(), self.describe_outputs()])
+
+    def describe_routes(self) -> list[str]:
+        lines = ["tensors:"] if self.routes else []
         for route in self.routes:
             readers = ", ".join(self.seat_names[seat] for seat in route.readers)
             lines.append(f"  {route.source} -> {readers}: {route.channel}, because {route.reason}")
-        lines.append(f"outputs: {', '.join(map(str, self.outputs))}")
-        return "\n".join(lines)
+        return lines
+
+    def describe_outputs(self) -> str:
+        return f"outputs: {', '.join(map(str, self.outputs))}"
 
 
 @dataclass(frozen=True)
@@ -188,6 +192,8 @@ class Bindings:
     actors: dict[int, Any]
     constants: list[Any]
     communicators: list[Any] = field(default_factory=list)
+    # The Boxes of compiler/outline.py, for drawing.
+    outline: list[Any] = field(default_factory=list)
 
     def number_of(self, communicator: Any) -> int | None:
         if communicator is None:

@@ -21,7 +21,14 @@ _RAY_OPTIONS = (
     "_overlap_gpu_communication",
     "_default_communicator",
 )
-_OUR_OPTIONS = ("max_memory", "independent_outputs", "on_error", "restart", "tensor_backend")
+_OUR_OPTIONS = (
+    "max_memory",
+    "independent_outputs",
+    "on_error",
+    "restart",
+    "tensor_backend",
+    "export_metrics",
+)
 
 # A DAGContext field at Ray's default counts as unset, unless its variable is set.
 _RAY_DEFAULTS = {
@@ -51,6 +58,7 @@ class Options:
     independent_outputs: bool
     on_error: Literal["continue", "stop"]
     restart: bool
+    export_metrics: bool
     tensor_backend: Literal["nccl", "gloo"]
 
 
@@ -78,6 +86,7 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
         independent_outputs=_flag("independent_outputs", given.get("independent_outputs")),
         on_error=_one_of("on_error", given.get("on_error"), "continue", "stop"),
         tensor_backend=_one_of("tensor_backend", given.get("tensor_backend"), "nccl", "gloo"),
+        export_metrics=_flag("export_metrics", given.get("export_metrics")),
         restart=_flag("restart", given.get("restart")),
     )
 

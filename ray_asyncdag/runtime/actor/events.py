@@ -8,6 +8,7 @@ from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag.errors import GraphMemoryError, TransferError
 from ray_asyncdag.runtime import failures
+from ray_asyncdag.runtime.actor import profilers
 from ray_asyncdag.runtime.actor.finishers import Finishers
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.link import Link, Signal
@@ -25,6 +26,7 @@ class ProgramEvents:
         self._memory = memory
         self._link = link
         self.last_words = ""
+        self.span_listener = profilers.span_listener(this_actor.instance(), share.steps)
         self.finishers = Finishers(on_quiet, self.crash)
         self.defer = self.finishers.add
         self._held_refs: list[HeldRefs] = []

@@ -128,12 +128,14 @@ class Finishers:
             return False
         parcel, work = entry
         if work is not None:
+            began = time.monotonic_ns()
             try:
                 value = work()
             except BaseException as error:
                 program.fill_with_error(parcel, error)
             else:
                 program.fill(parcel, value)
+            program.record_finishing(parcel, began)
         while not program.deliver(parcel):
             time.sleep(_MEMORY_RETRY_SECONDS)
         return True

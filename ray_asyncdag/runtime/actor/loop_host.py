@@ -12,6 +12,7 @@ from ray_asyncdag import _native
 from ray_asyncdag._native import State
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
+from ray_asyncdag.runtime.actor import profilers
 from ray_asyncdag.runtime.actor.thread_host import OnEnd
 
 _MEMORY_RETRY_SECONDS = 0.001
@@ -23,6 +24,7 @@ class LoopHost:
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
+        self._profiling = contextlib.ExitStack()
         self._thread: int | None = None
 
     def learn_from_plain_call(self) -> None:
@@ -39,11 +41,18 @@ class LoopHost:
     def run(self, instance: object, program: _native.Program, on_end: OnEnd) -> None:
         def start() -> None:
             self._thread = threading.get_ident()
+            if not self._tasks:
+                self._profiling.enter_context(profilers.around_graph_calls())
             task = asyncio.create_task(_serve(program, on_end))
             self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(self._forget)
 
         _default_loop(instance).call_soon_threadsafe(start)
+
+    def _forget(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not self._tasks:
+            self._profiling.close()
 
 
 def _default_loop(instance: object) -> asyncio.AbstractEventLoop:

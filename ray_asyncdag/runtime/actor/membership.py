@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from ray_asyncdag.channels.devices import own_gpu
 from ray_asyncdag.compiler.plan import DRIVER, Step
 from ray_asyncdag.compiler.tensor_plan import Site
 from ray_asyncdag.runtime import encryption, forking
+from ray_asyncdag.runtime.actor import profilers
 from ray_asyncdag.runtime.actor.events import HeldRefs, ProgramEvents
 from ray_asyncdag.runtime.actor.loop_host import LoopHost
 from ray_asyncdag.runtime.actor.lowering import lower
@@ -56,6 +58,7 @@ def join(instance: object, invitation: Invitation, share: Share) -> dict[int, An
     """Returns the offers of the tensor groups that this actor leads."""
     codec.set_up()
     forking.guard()
+    profilers.check()
     if share.seat != invitation.compiling_seat:
         host().learn_from_plain_call()
     with contextlib.ExitStack() as unless_joined:
@@ -90,6 +93,30 @@ def open_groups(instance: object, session_id: str, offers: dict[int, Any]) -> No
 def activity(instance: object, session_id: str) -> tuple[int, int, int] | None:
     membership = _memberships.get(session_id)
     return membership.activity() if membership else None
+
+
+def _program_of(session_id: str) -> _native.Program | None:
+    membership = _memberships.get(session_id)
+    return membership.program if membership else None
+
+
+def counts(instance: object, session_id: str) -> tuple[Any, Any] | None:
+    program = _program_of(session_id)
+    return program.counts() if program else None
+
+
+def start_recording(instance: object, session_id: str, spans: int) -> None:
+    if program := _program_of(session_id):
+        program.start_recording(spans)
+
+
+def stop_recording(instance: object, session_id: str) -> tuple[bytes, int]:
+    program = _program_of(session_id)
+    return program.stop_recording() if program else (b"", 0)
+
+
+def clock(instance: object) -> int:
+    return time.monotonic_ns()
 
 
 def last_words(instance: object, session_id: str) -> str:
@@ -136,7 +163,7 @@ class _Membership:
                 connection = supervisor.run(network.dial(*invitation.call_back, encryption.wrap))
             self._link = Link(connection)
             self.events = ProgramEvents(share, self._memory, self._link, self._report_if_idle)
-            self._program: _native.Program | None = _native.Program(
+            self.program: _native.Program | None = _native.Program(
                 self._memory,
                 dict(zip(seats, eventfds, strict=True)),
                 spec,
@@ -151,9 +178,9 @@ class _Membership:
         return execution, step, activity.value
 
     def start(self, instance: object) -> None:
-        assert self._program is not None
-        self.events.finishers.program = self._program
-        host().run(instance, self._program, self._on_program_end)
+        assert self.program is not None
+        self.events.finishers.program = self.program
+        host().run(instance, self.program, self._on_program_end)
         supervisor.spawn(self._follow_driver())
 
     async def _follow_driver(self) -> None:
@@ -189,7 +216,7 @@ class _Membership:
             return
         self._is_closing = True
         self._memory.leave()
-        if (program := self._program) is not None:
+        if (program := self.program) is not None:
             program.interrupt()
         self.events.finishers.close()
         if self.groups is not None:
@@ -201,13 +228,13 @@ class _Membership:
         self._report_if_idle()
 
     def _on_program_end(self, crash: BaseException | None) -> None:
-        self._program = None
+        self.program = None
         if crash is not None:
             self.events.crash(f"the engine failed: {crash!r}")
         self._report_if_idle()
 
     def _report_if_idle(self) -> None:
-        program = self._program
+        program = self.program
         is_running = self.events.finishers.is_running or (program and program.is_in_method)
         if self._is_closing and not self._has_open_groups and not is_running:
             self._link.send(Signal.IDLE)

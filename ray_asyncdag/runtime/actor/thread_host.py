@@ -8,7 +8,7 @@ from typing import Any
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
-from ray_asyncdag.runtime.actor import thread_settings
+from ray_asyncdag.runtime.actor import profilers, thread_settings
 
 OnEnd = Callable[[BaseException | None], None]
 
@@ -58,8 +58,9 @@ class ThreadHost:
                 self._thread.start()
 
     def _serve(self) -> None:
-        while self._serve_current_programs():
-            pass
+        with profilers.around_graph_calls():
+            while self._serve_current_programs():
+                pass
 
     def _serve_current_programs(self) -> bool:
         with self._mutex:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import os
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
@@ -11,7 +12,11 @@ from ray.dag import DAGNode
 
 from ray_asyncdag import _native
 from ray_asyncdag.compiler.plan import Plan
+from ray_asyncdag.observe import drawing, explain, stats
+from ray_asyncdag.observe.stats import GraphStats
+from ray_asyncdag.observe.timeline import Timeline
 from ray_asyncdag.runtime import options
+from ray_asyncdag.runtime.background import supervisor
 from ray_asyncdag.runtime.driver import mapping, registry, submitting
 from ray_asyncdag.runtime.driver.background_watch import BackgroundWatch
 from ray_asyncdag.runtime.driver.future import CompiledDAGFuture
@@ -24,7 +29,13 @@ from ray_asyncdag.runtime.driver.whole_result import SubmittedFuture
 
 def compile(dag: DAGNode, /, *args: Any, **kwargs: Any) -> "CompiledDAG":
     """Compile a graph of bound actor methods. docs/reference.md lists the options."""
-    return CompiledDAG(start_graph(dag, options.parse(args, kwargs)))
+    live = start_graph(dag, options.parse(args, kwargs))
+    graph = CompiledDAG(live)
+    if live.options.export_metrics:
+        supervisor.spawn(stats.export(live))
+    if os.environ.get("RAY_CGRAPH_VISUALIZE_SCHEDULE") == "1":
+        print(graph.explain())
+    return graph
 
 
 class CompiledDAG:
@@ -144,6 +155,38 @@ class CompiledDAG:
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.teardown)
+
+    def explain(self) -> str:
+        """Each actor's schedule, and each edge's channel with the reason for it."""
+        return explain.explain(self._live.plan, self._live.topology)
+
+    def visualize(
+        self,
+        filename: str = "compiled_graph",
+        format: str = "png",
+        view: bool = False,
+        channel_details: bool = False,
+    ) -> str:
+        """Write a drawing and return its DOT source. With `format="ascii"`, only return text."""
+        live = self._live
+        if format != "ascii":
+            return drawing.draw(
+                live.plan, live.topology, live.outline, filename, format, view, channel_details
+            )
+        if channel_details:
+            raise ValueError('channel_details does not go with format="ascii". Use explain().')
+        text = drawing.as_ascii(live.plan, live.topology, live.outline)
+        if view:
+            print(text)
+        return text
+
+    def stats(self) -> GraphStats:
+        """Counts, latencies, busy shares and the bottleneck. Print it, or call `to_dict()`."""
+        return supervisor.run(stats.collect(self._live))
+
+    def timeline(self, max_spans: int = 200_000) -> Timeline:
+        """Record what happens inside a `with` block, then `save` it as .json, .png or .svg."""
+        return Timeline(self._live, max_spans)
 
     @property
     def plan(self) -> Plan:

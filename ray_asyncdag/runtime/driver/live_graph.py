@@ -10,6 +10,7 @@ import math
 import time
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 from ray.exceptions import RayChannelTimeoutError
 
@@ -23,6 +24,7 @@ from ray_asyncdag.runtime.driver.listener import Listeners
 from ray_asyncdag.runtime.driver.lowering import lower
 from ray_asyncdag.runtime.driver.roster import Roster
 from ray_asyncdag.runtime.options import Options
+from ray_asyncdag.runtime.topology import Topology
 
 
 class LiveGraph:
@@ -31,6 +33,7 @@ class LiveGraph:
         self.plan = plan
         self.options = options
         self.roster = roster
+        self.outline = bindings.outline
         self.handles = roster.handles
         self.seats = {actors.actor_id(handle): seat for seat, handle in self.handles.items()}
 
@@ -48,6 +51,9 @@ class LiveGraph:
         self.deadline = math.inf
         self.wake_supervisor: Callable[[], None] = lambda: None
         self.trim_session: Callable[[], None] = lambda: None
+        # Both are those of the latest session.
+        self.session_id = ""
+        self.topology: Topology
         self.has_ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.has_ended.set_running_or_notify_cancel()
 
@@ -99,6 +105,12 @@ class LiveGraph:
                     f"Execution {self.driver.retired} of graph {self.id} was still running "
                     f"after {timeout} s."
                 )
+
+    async def ask_actors(self, function: Callable[..., Any], *args: Any) -> dict[int, Any]:
+        """Runs function(instance, session_id, *args) in each actor, even one that is busy."""
+        self.raise_if_closed()
+        arguments = dict.fromkeys(self.handles, (self.session_id, *args))
+        return await self.roster.ask(function, arguments, at_once=True)
 
     def trim(self) -> None:
         """Gives memory that is free, but kept for speed, back to the kernel."""

@@ -39,7 +39,7 @@ class Roster:
                 )
                 for call in done:
                     call.result()
-                if pending:
+                if pending and not at_once:
                     self._explain_waiting([seat for seat, call in calls.items() if call in pending])
             return {seat: call.result() for seat, call in calls.items()}
         finally:

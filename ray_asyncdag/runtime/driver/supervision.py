@@ -138,6 +138,7 @@ class Supervision:
             await asyncio.sleep(_RETRY_SECONDS)
             return False
         opening.result()
+        graph.session_id, graph.topology = session.id, session.topology
         graph.memory, graph.trim_session = session.memory, session.trim
         if not self._opened.done():
             self._opened.set_result(None)

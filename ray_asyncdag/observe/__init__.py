@@ -1,0 +1,1 @@
+"""See what a graph does: its plan, its statistics and its timeline."""

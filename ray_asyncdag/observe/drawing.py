@@ -1,0 +1,88 @@
+"""Draws a graph as it was bound, with Graphviz or as text."""
+
+import graphlib
+from collections import defaultdict
+
+from ray_asyncdag.compiler.outline import Box
+from ray_asyncdag.compiler.plan import Plan
+from ray_asyncdag.observe.explain import channel_of
+from ray_asyncdag.runtime.topology import Topology
+
+_COLOURS = ("#bbdefb", "#ffe0b2", "#c8e6c9", "#e1bee7", "#fff9c4", "#ffcdd2", "#b2dfdb")
+
+
+def _label(plan: Plan, box: Box) -> list[str]:
+    return [f"Actor: {plan.seat_names[box.seat]}", box.text] if box.is_call else [box.text]
+
+
+def _channel(plan: Plan, topology: Topology, source: Box, target: Box) -> str:
+    if source.seat == target.seat:
+        return "same process"
+    name = f"{plan.seat_names[source.seat]}.{source.method}"
+    for route in plan.routes:
+        if route.source == name and target.seat in route.readers:
+            return str(route.channel)
+    return channel_of(topology, source.seat, target.seat)[0]
+
+
+def draw(
+    plan: Plan,
+    topology: Topology,
+    boxes: list[Box],
+    filename: str,
+    format: str,
+    view: bool,
+    channel_details: bool,
+) -> str:
+    try:
+        import graphviz
+    except ImportError:
+        raise ImportError(
+            'Drawing needs graphviz: install the extra ray_asyncdag[plot], or use format="ascii".'
+        ) from None
+
+    def as_text(lines: list[str]) -> str:
+        # Graphviz would take <...> for HTML, \\N for the node's name and &lt; for an entity.
+        escaped = (graphviz.escape(line.replace("&", "&amp;")) for line in lines)
+        return str(graphviz.nohtml("\\n".join(escaped)))
+
+    drawing = graphviz.Digraph("compiled_graph", format=format)
+    for number, box in enumerate(boxes):
+        colour = _COLOURS[(box.seat - 1) % len(_COLOURS)] if box.seat else "#eeeeee"
+        label = graphviz.nohtml(as_text(_label(plan, box)))
+        drawing.node(
+            str(number),
+            label,
+            shape="oval" if box.is_call else "box",
+            style="filled",
+            fillcolor=colour,
+        )
+    for number, box in enumerate(boxes):
+        for source in box.sources:
+            label = _channel(plan, topology, boxes[source], box) if channel_details else None
+            drawing.edge(str(source), str(number), label)
+    drawing.render(filename, view=view)
+    return str(drawing.source)
+
+
+def as_ascii(plan: Plan, topology: Topology, boxes: list[Box]) -> str:
+    edges = [(source, number) for number, box in enumerate(boxes) for source in box.sources]
+    lines = ["Nodes Information:"]
+    lines += [f"{number} [{' '.join(_label(plan, box))!r}]" for number, box in enumerate(boxes)]
+    lines += ["", "Edges Information:"]
+    for source, target in sorted(edges):
+        channel = _channel(plan, topology, boxes[source], boxes[target])
+        is_plain = channel in ("same process", "shared memory", "network", "host memory")
+        lines.append(f"{source} {'--->' if is_plain else '+++>'} {target}")
+    lines += ["", "Legend:", "+++> : a tensor transport", "---> : any other channel", "", "Graph:"]
+
+    depth: dict[int, int] = {}
+    rows: dict[int, list[str]] = defaultdict(list)
+    for number in graphlib.TopologicalSorter(
+        dict(enumerate(b.sources for b in boxes))
+    ).static_order():
+        box = boxes[number]
+        depth[number] = 1 + max((depth[source] for source in box.sources), default=-1)
+        sources = f"{','.join(map(str, box.sources))} -> " if box.sources else ""
+        rows[depth[number]].append(f"[{sources}{number}: {box.method or box.text}]")
+    return "\n".join([*lines, "\n  |\n".join("  ".join(rows[level]) for level in sorted(rows))])

@@ -1,0 +1,85 @@
+"""Draws a timeline with matplotlib."""
+
+from collections import defaultdict
+from typing import Any
+
+from ray_asyncdag.observe.timeline import Span, SpanKind, Timeline, describe
+
+# Calls are coloured by execution, so that one can be followed from lane to lane.
+_EXECUTION_COLOURS = ("#1565c0", "#2e7d32", "#6a1b9a", "#00838f", "#ad1457")
+_COLOURS = {
+    "waiting": "#eeeeee",
+    "waiting for lock": "#ef9a9a",
+    "decoding": "#ffd54f",
+    "sending": "#ff8f00",
+    "submitting": "#ff8f00",
+    "transfer": "#795548",
+    "result": "#000000",
+}
+_WIDTH_INCHES, _CHARACTERS_ACROSS, _MOST_LABELS = 12, 170, 400
+
+
+def figure_of(timeline: Timeline) -> Any:
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.patches import Patch
+    except ImportError:
+        raise ImportError(
+            "A picture needs matplotlib: install the extra ray_asyncdag[plot], or save as .json."
+        ) from None
+
+    plan = timeline.plan
+    work = [span for span in timeline.spans if span.kind is not SpanKind.WAITING]
+    start = min((span.begin for span in work), default=0)
+    length = max((span.end - start for span in work), default=1)
+    lanes: dict[tuple[int, bool], list[Span]] = defaultdict(list)
+    lanes.update({(seat, False): [] for seat in range(len(plan.seat_names))})
+    for span in timeline.spans:
+        lanes[span.seat, span.kind is SpanKind.FINISHING].append(span)
+
+    figure = Figure(figsize=(_WIDTH_INCHES, 1.3 + 0.45 * len(lanes)), layout="constrained")
+    axes = figure.subplots()
+    used, labels = set(), 0
+    for row, key in enumerate(sorted(lanes)):
+        bars, colours = [], []
+        for span in lanes[key]:
+            category = describe(plan, span)[1]
+            used.add(category)
+            left, width = (span.begin - start) / 1e6, (span.end - span.begin) / 1e6
+            # Even the shortest work stays visible.
+            bars.append((left, max(width, length / 1.5e9 * (span.kind is not SpanKind.WAITING))))
+            colours.append(
+                _COLOURS.get(category)
+                or _EXECUTION_COLOURS[span.execution % len(_EXECUTION_COLOURS)]
+            )
+            text = f"{plan.steps[span.step].method} {span.execution}" if category == "call" else ""
+            if (
+                text
+                and labels < _MOST_LABELS
+                and width * 1e6 / length * _CHARACTERS_ACROSS > len(text)
+            ):
+                labels += 1
+                axes.text(
+                    left + width / 2,
+                    row,
+                    text,
+                    ha="center",
+                    va="center",
+                    color="white",
+                    size=7,
+                    parse_math=False,
+                )
+        axes.broken_barh(bars, (row - 0.38, 0.76), facecolors=colours)
+    names = [
+        plan.seat_names[seat] + ", deferred" * is_deferred for seat, is_deferred in sorted(lanes)
+    ]
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set(xlim=(0, length / 1e6), ylim=(len(names) - 0.5, -0.5), xlabel="ms")
+    if timeline.dropped:
+        axes.set_title(f"{sum(timeline.dropped.values()):,} later spans were dropped", size=9)
+    legend = [Patch(color=_EXECUTION_COLOURS[0], label="call, coloured by execution")]
+    legend += [Patch(color=colour, label=name) for name, colour in _COLOURS.items() if name in used]
+    figure.legend(
+        handles=legend, loc="outside upper center", ncols=len(legend), frameon=False, fontsize=8
+    )
+    return figure
