@@ -152,7 +152,7 @@ def profiled(*names):
 
 def test_rays_profiling_records_and_nvtx(cluster, compiled):
     actor = profiled("PROFILING", "NVTX_PROFILING")
-    with compiled(chain((actor, lambda _: sys.getprofile() is not None))) as graph:
+    with compiled(chain((actor, lambda _: "nvtx" in sys.modules))) as graph:
         assert list(graph.map(range(2))) == [True, True]
     records = ray.get(actor.use.remote(getattr, "__ray_cgraph_events"))
     assert [record.operation for record in records] == ["READ", "COMPUTE", "WRITE"] * 2

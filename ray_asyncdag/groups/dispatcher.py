@@ -222,6 +222,7 @@ class Dispatcher:
             self._finish(replica, batch, again=batch if is_gone else [])
             for request in () if is_gone else batch:
                 request.future.set_exception(error)
+            self._note_settled()
             if not isinstance(error, Exception):
                 raise
         else:
@@ -247,6 +248,13 @@ class Dispatcher:
                 request.future.set_result(results[index])
             elif not any(request is retried for retried in again):
                 request.future.set_exception(error)
+        self._note_settled()
+
+    def _note_settled(self) -> None:
+        with self._lock:
+            self._calls -= 1
+            if self._waiters:
+                self._is_quieter.notify_all()
 
     def _split(self, result: Any, count: int) -> Any:
         if not self._limits.batch_size:
@@ -264,7 +272,6 @@ class Dispatcher:
 
     def _finish(self, replica: Replica, batch: list[Request], again: list[Request]) -> None:
         with self._lock:
-            self._calls -= 1
             replica.calls -= 1
             replica.in_flight -= len(batch)
             replica.finished += len(batch) - len(again)
@@ -273,8 +280,6 @@ class Dispatcher:
             if replica.graph.is_teardown and replica in self._replicas:
                 self._replicas.remove(replica)
                 self._lost += 1
-            if self._waiters:
-                self._is_quieter.notify_all()
 
     def _wait_until(self, holds: Any) -> None:
         with self._lock:

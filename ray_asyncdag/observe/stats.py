@@ -52,7 +52,8 @@ class GraphStats:
         )
         return "\n".join(
             [
-                f"{self.executions:,} executions, {self.errors:,} errors, {self.in_flight} in flight",
+                f"{self.executions:,} executions, {self.errors:,} errors, "
+                f"{self.in_flight} in flight",
                 f"latency: {latency}",
                 f"arena: {arena}",
                 f"bottleneck: {self.bottleneck}",

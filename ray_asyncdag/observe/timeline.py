@@ -113,7 +113,7 @@ class Timeline:
         return offsets
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """A .json file is a Chrome trace, which Perfetto opens. A .png, .svg or .pdf is a picture."""
+        """A .json file is a Chrome trace for Perfetto. A .png, .svg or .pdf is a picture."""
         if not self._has_recorded:
             raise RuntimeError("Save a timeline after its `with` block has ended.")
         file = Path(path)

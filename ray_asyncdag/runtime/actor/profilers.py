@@ -39,7 +39,7 @@ class Record:
 def span_listener(
     instance: object, steps: list[Step]
 ) -> Callable[[int, int, int, int], None] | None:
-    """With RAY_CGRAPH_ENABLE_PROFILING, a function that appends each span to the actor's records."""
+    """With RAY_CGRAPH_ENABLE_PROFILING, a function that adds a span to the actor's records."""
     if not _is_set("PROFILING"):
         return None
     records = vars(instance).setdefault(_EVENTS_ATTRIBUTE, [])
@@ -61,8 +61,9 @@ def check() -> None:
         raise ValueError(
             "NVTX and torch profiling cannot both be on. Unset one of their variables."
         )
-    if _is_set("NVTX_PROFILING"):
-        importlib.import_module("nvtx")
+    for variable, module in (("NVTX_PROFILING", "nvtx"), ("TORCH_PROFILING", "torch")):
+        if _is_set(variable):
+            importlib.import_module(module)
 
 
 @contextlib.contextmanager

@@ -15,13 +15,18 @@ def capture() -> Settings:
         variable: (value, variable.set) for variable, value in contextvars.copy_context().items()
     }
     # Torch's default dtype belongs to the process, so it needs no help.
-    if (torch := sys.modules.get("torch")) is not None:
+    if "torch" in sys.modules:
+        # This waits if another thread is only half way through importing it.
+        import torch
+
         settings["inference mode"] = torch.is_inference_mode_enabled(), _set_inference_mode
         settings["grad mode"] = torch.is_grad_enabled(), torch.set_grad_enabled
-        settings["default device"] = str(torch.get_default_device()), _set_default_device
-        for kind in ("cpu", "cuda"):
-            autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-            settings["autocast", kind] = autocast, functools.partial(_set_autocast, kind)
+        # Before 2.4, torch cannot be asked for these, and an actor may use any version.
+        if hasattr(torch, "get_autocast_dtype"):
+            settings["default device"] = str(torch.get_default_device()), _set_default_device
+            for kind in ("cpu", "cuda"):
+                autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+                settings["autocast", kind] = autocast, functools.partial(_set_autocast, kind)
         if torch.cuda.is_initialized():
             settings["cuda device"] = torch.cuda.current_device(), torch.cuda.set_device
     return settings

@@ -16,7 +16,7 @@ EACH_WRITE = select.EPOLLIN | select.EPOLLET
 
 
 # The open listeners of each loop, so that none lingers while another has news.
-_on_loop: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list[Listener]]" = (
+_on_loop: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.WeakSet[Listener]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -49,12 +49,12 @@ class Listener:
         self._is_reading = False
         # Not a caller's, which a callback may need to enter.
         self._context = contextvars.Context()
-        self._neighbours = _on_loop.setdefault(loop, [])
+        self._neighbours = _on_loop.setdefault(loop, weakref.WeakSet())
         self._epoll = None
         if eventfd is not None:
             self._epoll = select.epoll()
             self._epoll.register(eventfd, EACH_WRITE)
-            self._neighbours.append(self)
+            self._neighbours.add(self)
 
     def watch(self, watched: Watched, callback: Callback, context: contextvars.Context) -> None:
         self._watched.setdefault(watched, []).append((callback, context))
@@ -96,10 +96,7 @@ class Listener:
         try:
             seen = self._driver.progress
             if self._watched and not self._notify_done():
-                others = [
-                    each._driver for each in self._neighbours if each._watched and each is not self
-                ]
-                if self._driver.linger_or_arm(seen, others):
+                if self._driver.linger_or_arm(seen, self._other_drivers()):
                     self._notify_done()
                 else:
                     self._park()
@@ -107,6 +104,11 @@ class Listener:
         finally:
             if self._watched and not is_parked:
                 self.schedule()
+
+    def _other_drivers(self) -> list[_native.Driver]:
+        if len(self._neighbours) <= 1:
+            return []
+        return [each._driver for each in self._neighbours if each._watched and each is not self]
 
     def _notify_done(self) -> bool:
         self._driver.drain()
@@ -142,7 +144,7 @@ class Listener:
             if self._is_reading and not self.loop.is_closed():
                 self.loop.remove_reader(epoll.fileno())
             epoll.close()
-            self._neighbours.remove(self)
+            self._neighbours.discard(self)
         if self._watched and not self.loop.is_closed():
             self.schedule()
 
