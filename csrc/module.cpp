@@ -1,4 +1,5 @@
 // The bindings. ray_asyncdag/_native.pyi documents them for Python.
+#include <linux/memfd.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
@@ -25,6 +26,11 @@ void translate_errno(const std::exception_ptr& thrown, void*) {
   } catch (const std::system_error& error) {
     PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
   }
+}
+
+long descriptor_or_error(long result, const char* action) {
+  if (result < 0) throw_errno(action);
+  return result;
 }
 
 template <typename Owner>
@@ -67,12 +73,13 @@ void bind_memory(nb::module_& module) {
     if (ftruncate(file, sizeof(Budget)) < 0) throw_errno("cannot size the budget's file");
     reinterpret_cast<Budget*>(Mapping(file, 0, sizeof(Budget)).data())->limit = limit;
   });
-  // Python builds for old C libraries, such as conda's, have no os.pidfd_open.
+  // Python builds for old C libraries, such as conda's, have neither of these in `os`.
+  module.def("open_memfd", [](const char* name) {
+    return descriptor_or_error(syscall(SYS_memfd_create, name, MFD_CLOEXEC), "memfd_create");
+  });
   module.def("open_pidfd", [](int pid) {
     constexpr long kPidfdOpen = 434;
-    const long pidfd = syscall(kPidfdOpen, pid, 0);
-    if (pidfd < 0) throw_errno("pidfd_open");
-    return pidfd;
+    return descriptor_or_error(syscall(kPidfdOpen, pid, 0), "pidfd_open");
   });
   module.def("pages_under", [](nb::handle object) {
     const Lease& lease = Lease::of(object);

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_actors import options_for_gpu_actor
+from ray_asyncdag import _native
 from ray_asyncdag.channels.devices import gloo, ipc
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 
@@ -55,7 +56,7 @@ def run_rank(kind: str, rank: int, pipe: Any) -> None:
 def probe_pinning() -> None:
     from cupy.cuda import runtime
 
-    file = os.memfd_create("probe")
+    file = _native.open_memfd("probe")
     os.ftruncate(file, 1 << 20)
     host = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
     runtime.hostRegister(host.data_ptr(), host.nbytes, 1)

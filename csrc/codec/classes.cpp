@@ -1,7 +1,6 @@
 #include "codec/classes.h"
 
-#include <sys/random.h>
-
+#include <random>
 #include <unordered_map>
 
 #include "codec/hooks.h"
@@ -63,7 +62,8 @@ std::shared_ptr<Definition> definition_of(KnownClass& known) {
   nb::object pickled = call(CodecHooks::get().dump_class, known.type);
   if (pickled.is_none()) return nullptr;
   auto definition = std::make_shared<Definition>();
-  getrandom(&definition->token, sizeof definition->token, 0);
+  std::random_device entropy;
+  definition->token = std::uniform_int_distribution<std::uint64_t>()(entropy);
   definition->pickled.assign(PyBytes_AS_STRING(pickled.ptr()), PyBytes_GET_SIZE(pickled.ptr()));
   definition->loaded = known.type;
   // Pickling caches things on the class, which is no change worth sending.

@@ -34,7 +34,7 @@ def _as_file(descriptor: int) -> BinaryIO:
 
 
 def _new_file(name: str) -> BinaryIO:
-    file = _as_file(os.memfd_create(name))
+    file = _as_file(_native.open_memfd(name))
     os.fchmod(file.fileno(), 0o600)
     return file
 
@@ -54,10 +54,8 @@ class Budget:
 
     def __init__(self, limit: int) -> None:
         self.file = _new_file("ray_asyncdag-budget")
+        weakref.finalize(self, self.file.close).atexit = False
         _native.set_budget(self.file.fileno(), limit)
-
-    def __del__(self) -> None:
-        self.file.close()
 
 
 _default_budget: "weakref.WeakValueDictionary[int, Budget]" = weakref.WeakValueDictionary()
