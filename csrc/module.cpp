@@ -174,7 +174,7 @@ void bind_driver(nb::module_& module) {
       .def("latency", &Driver::latency)
       .def("bytes_sent", &Driver::bytes_sent)
       .def_prop_ro("failed", &Driver::failed)
-      .def_prop_ro("first_submit_time", &Driver::first_submit_time)
+      .def_prop_ro("time_in_use", &Driver::time_in_use)
       .def_prop_ro("progress", &Driver::progress)
       .def_prop_ro("submitted", &Driver::submitted)
       .def_prop_ro("retired", &Driver::retired)

@@ -34,6 +34,7 @@ PROMPTS = [
     "In the middle of the night she heard",
     "Three things matter in cooking:",
 ]
+Execute = Callable[[Step], Any]
 request_ids = itertools.count()
 
 
@@ -78,10 +79,12 @@ class Scheduler:
         return None if self._is_async else request.tokens[-1:]
 
 
-def serve(execute: Callable[[Step], Any], requests: list[Request], is_async: bool) -> None:
+def serve(execute: Execute, requests: list[Request], is_async: bool, pause: float) -> None:
     scheduler, in_flight = Scheduler(requests, is_async), deque()
     while True:
         while len(in_flight) < STAGES + is_async and (step := scheduler.next_step()):
+            if pause:
+                time.sleep(pause)
             in_flight.append(execute(step))
         if not in_flight:
             return
@@ -90,23 +93,16 @@ def serve(execute: Callable[[Step], Any], requests: list[Request], is_async: boo
 
 
 @contextlib.contextmanager
-def pipeline(
-    engine: str, first: Any, last: Any, is_async: bool, pictures: Path | None
-) -> Iterator[Callable[[Step], Any]]:
+def pipeline(engine: str, first: Any, last: Any, is_async: bool) -> Iterator[tuple[Execute, Any]]:
+    """Gives the function that starts a step, and the compiled graph if there is one."""
     if engine == "plain":
-        yield lambda step: last.second_half.remote(first.first_half.remote(step), False)
+        yield lambda step: last.second_half.remote(first.first_half.remote(step), False), None
         return
     with InputNode() as step:
         dag = last.second_half.bind(first.first_half.bind(step), is_async)
     graph = dag.experimental_compile() if engine == "ray" else ray_asyncdag.compile(dag)
     try:
-        yield graph.execute
-        if pictures and engine == "ray_asyncdag":
-            with graph.timeline() as timeline:
-                serve(
-                    graph.execute, [Request([464], 5) for _ in range(STAGES * BATCH_SIZE)], is_async
-                )
-            timeline.save(pictures / f"llm-async-{'on' if is_async else 'off'}.png")
+        yield graph.execute, graph
     finally:
         graph.teardown()
 
@@ -122,7 +118,7 @@ def greedy_tokens(prompts: list[list[int]], lengths: list[int]) -> list[list[int
     ]
 
 
-def main(engines: list[str], tokens: int, pictures: Path | None) -> None:
+def main(engines: list[str], tokens: int, pause: float, pictures: Path | None) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
     lengths = [tokens + 2 * index for index in range(len(prompts))]
@@ -136,14 +132,19 @@ def main(engines: list[str], tokens: int, pictures: Path | None) -> None:
     )
     # Ray's Compiled Graph goes last, because its teardown sometimes hangs.
     for engine, is_async in sorted(runs, key=lambda run: run[0] == "ray"):
-        with pipeline(engine, first, last, is_async, pictures) as execute:
-            serve(execute, [Request(prompt, 2) for prompt in prompts], is_async)
+        with pipeline(engine, first, last, is_async) as (execute, graph):
+            serve(execute, [Request(prompt, 2) for prompt in prompts], is_async, pause)
             requests = list(map(Request, prompts, lengths))
             began = time.perf_counter()
-            serve(execute, requests, is_async)
+            serve(execute, requests, is_async, pause)
             rate = sum(lengths) / (time.perf_counter() - began)
             assert [request.tokens for request in requests] == expected
             print(f"{engine + ', async scheduling' * is_async:32}{rate:8.1f} tokens/s", flush=True)
+            if pictures and engine == "ray_asyncdag":
+                brief = [Request(prompts[0][:1], 5) for _ in range(STAGES * BATCH_SIZE)]
+                with graph.timeline() as timeline:
+                    serve(execute, brief, is_async, pause)
+                timeline.save(pictures / f"llm-async-{'on' if is_async else 'off'}.png")
     print(f"{PROMPTS[0]}{tokenizer.decode(expected[0])!r}")
     print("The greedy tokens equal those of transformers.")
 
@@ -152,6 +153,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--tokens", type=int, default=48, help="the shortest answer's length")
+    parser.add_argument(
+        "--scheduling-ms",
+        type=float,
+        default=0,
+        help="a pause before each step, in place of a large server's scheduler",
+    )
     parser.add_argument("--timelines", type=Path, help="a folder for pictures of a few steps")
     arguments = parser.parse_args()
-    main(arguments.engines, arguments.tokens, arguments.timelines)
+    main(arguments.engines, arguments.tokens, arguments.scheduling_ms / 1000, arguments.timelines)

@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 PROGRAMS = [
     pytest.param(code, id=f"{page.name}-{index}")
-    for page in sorted((ROOT / "docs").glob("*.md"))
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "assert " in code
 ]

@@ -108,6 +108,12 @@ def test_ascii_numbers_nodes_from_the_input_and_explain_gives_reasons(workers, c
     assert graph.explain().count("no channel, because") == 1
 
 
+def test_busy_shares_hold_while_a_graph_is_idle(workers, compiled):
+    graph = compiled(chain((workers[0], time.sleep)))
+    ray.get(graph.execute(0.01))
+    assert graph.stats().actor_busy_share == graph.stats().actor_busy_share
+
+
 def test_stats_count_and_name_the_bottleneck(workers, compiled):
     def slow(array):
         time.sleep(0.005)

@@ -154,6 +154,7 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   if (--entry.missing == 0) {
     const Nanos time = now();
     latencies_.add(time - entry.submit_time);
+    if (connection_) connection_->last_result_time = time;
     if (recorder_.is_on()) recorder_.add({time, time + 1, index, 0, SpanKind::kResult});
   }
   if (spec_.has_independent_outputs) ++progress_;

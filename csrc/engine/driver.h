@@ -77,7 +77,12 @@ class Driver : public std::enable_shared_from_this<Driver> {
   std::uint64_t failed() const { return failed_; }
   Nanos latency(double share) const { return latencies_.percentile(share); }
   // Since the last connect().
-  Nanos first_submit_time() const { return connection_ ? connection_->first_submit_time : 0; }
+  // From the first submit to the last result, or to now while an execution is in flight.
+  Nanos time_in_use() const {
+    if (!connection_ || !connection_->first_submit_time) return 0;
+    const bool is_idle = submitted_ == retired_ && connection_->last_result_time;
+    return (is_idle ? connection_->last_result_time : now()) - connection_->first_submit_time;
+  }
   nb::dict bytes_sent() const;
 
  private:
@@ -92,7 +97,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
     std::vector<Outbox> inputs;
     std::vector<Inbox> sinks, alarms;
     std::uint32_t drained_at = 0;
-    Nanos first_submit_time = 0;
+    Nanos first_submit_time = 0, last_result_time = 0;
   };
   struct InFlight {
     Execution* execution;  // Null once nobody can ask for it.

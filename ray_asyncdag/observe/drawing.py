@@ -84,5 +84,6 @@ def as_ascii(plan: Plan, topology: Topology, boxes: list[Box]) -> str:
         box = boxes[number]
         depth[number] = 1 + max((depth[source] for source in box.sources), default=-1)
         sources = f"{','.join(map(str, box.sources))} -> " if box.sources else ""
-        rows[depth[number]].append(f"[{sources}{number}: {box.method or box.text}]")
+        name = box.method if box.is_call else box.text
+        rows[depth[number]].append(f"[{sources}{number}: {name}]")
     return "\n".join([*lines, "\n  |\n".join("  ".join(rows[level]) for level in sorted(rows))])

@@ -12,7 +12,7 @@ _COLOURS = {
     "waiting for lock": "#ef9a9a",
     "decoding": "#ffd54f",
     "sending": "#ff8f00",
-    "submitting": "#ff8f00",
+    "submitting": "#e53935",
     "transfer": "#795548",
     "result": "#000000",
 }

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +31,7 @@ class GraphStats:
     in_flight: int
     # From the submit until the driver saw the execution end.
     latency_seconds: dict[str, float]
-    # Shares of the time since the first submit.
+    # Shares of the time from the first submit to the latest result.
     actor_busy_share: dict[str, float]
     methods: list[MethodStats]
     edge_bytes: dict[str, int]
@@ -74,7 +73,7 @@ async def collect(graph: LiveGraph) -> GraphStats:
     counts = await graph.ask_actors(membership.counts)
     plan, driver, memory = graph.plan, graph.driver, graph.memory
     driver.drain()
-    elapsed = max(time.monotonic_ns() - driver.first_submit_time, 1)
+    elapsed = max(driver.time_in_use, 1)
     sent = driver.bytes_sent()
     # Nodes that call one method of one actor are counted together.
     totals: dict[tuple[int, str], tuple[int, int]] = {}
