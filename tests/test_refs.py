@@ -5,6 +5,7 @@ import copy
 import itertools
 import os
 import pickle
+import queue
 import random
 import signal
 import threading
@@ -216,6 +217,29 @@ def test_a_submit_callback_runs_with_nobody_waiting_and_may_block(worker, compil
     del future
     gate.open()
     assert outcome.result(HANG_SECONDS) == 2
+
+
+def test_a_callback_hears_a_value_an_error_and_a_teardown(worker, compiled, gate):
+    heard = queue.SimpleQueue()
+
+    def on_done(value, error):
+        heard.put((value, error))
+
+    graph = compiled(chain((worker, lambda number: 6 // number)))
+    with pytest.raises(TypeError, match="on_done"):
+        graph.submit_with_callback(3)
+    graph.submit_with_callback(on_done, 3)
+    assert heard.get(timeout=HANG_SECONDS) == (2, None)
+    graph.submit_with_callback(on_done, 0)
+    assert isinstance(heard.get(timeout=HANG_SECONDS)[1], ZeroDivisionError)
+
+    stuck = compiled(chain((worker, gate)))
+    stuck.submit_with_callback(on_done, 1)
+    stuck.submit_with_callback(on_done, 2)
+    threading.Timer(0.3, gate.open).start()
+    stuck.teardown()
+    heard.get(timeout=HANG_SECONDS)
+    assert isinstance(heard.get(timeout=HANG_SECONDS)[1], ray_asyncdag.GraphClosedError)
 
 
 def test_map_is_ordered_lazy_and_overlaps_stages(workers, compiled):

@@ -4,7 +4,6 @@ There is no thread of its own. Whoever changes the state, a submitter or a finis
 callback, then sends what can be sent, with the lock released.
 """
 
-import concurrent.futures
 import copy
 import functools
 import threading
@@ -209,11 +208,12 @@ class Dispatcher:
         args, kwargs = batch[0].args, batch[0].kwargs
         if self._limits.batch_size:
             args, kwargs = ([request.args[0] for request in batch],), {}
+        on_done = functools.partial(self._on_done, replica, batch)
         try:
             if replica.is_ours:
-                sent = replica.graph.submit((args, kwargs))
+                replica.graph.submit_with_callback(on_done, (args, kwargs))
             else:
-                sent = replica.graph.submit(*args, **kwargs)
+                replica.graph.submit_with_callback(on_done, *args, **kwargs)
         except BaseException as error:
             # It never ran, so another replica can take it whatever the limit on retries.
             is_gone = isinstance(error, GraphClosedError)
@@ -225,17 +225,16 @@ class Dispatcher:
             self._note_settled()
             if not isinstance(error, Exception):
                 raise
-        else:
-            sent.add_done_callback(functools.partial(self._on_done, replica, batch))
 
     def _on_done(
-        self, replica: Replica, batch: list[Request], sent: "concurrent.futures.Future[Any]"
+        self, replica: Replica, batch: list[Request], value: Any, error: Exception | None
     ) -> None:
         results: Any = None
-        try:
-            results = self._split(sent.result(), len(batch))
-        except Exception as caught:
-            error = caught
+        if error is None:
+            try:
+                results = self._split(value, len(batch))
+            except Exception as caught:
+                error = caught
         again = []
         if results is None and replica.graph.is_teardown and not hasattr(error, "cause"):
             again = [request for request in batch if request.retries < self._limits.retries]

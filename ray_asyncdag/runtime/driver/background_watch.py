@@ -3,10 +3,9 @@
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable
 
 from ray_asyncdag.runtime.background import callback_runner
-from ray_asyncdag.runtime.driver.listener import Watched
+from ray_asyncdag.runtime.driver.listener import Callback, Watched
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 
 
@@ -16,7 +15,7 @@ class BackgroundWatch:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def when_done(self, watched: Watched, callback: Callable[[Watched], None]) -> None:
+    def when_done(self, watched: Watched, callback: Callback) -> None:
         with self._lock:
             # Starting a thread for each callback would cost far more than the execution.
             loop = self._loop = self._loop or callback_runner.spawn(self._until_ended())
@@ -25,7 +24,7 @@ class BackgroundWatch:
             else:
                 loop.call_soon_threadsafe(self._watch, watched, callback)
 
-    def _watch(self, watched: Watched, callback: Callable[[Watched], None]) -> None:
+    def _watch(self, watched: Watched, callback: Callback) -> None:
         self._graph.listeners.here().watch(watched, callback, contextvars.Context())
 
     async def _until_ended(self) -> None:

@@ -24,7 +24,7 @@ from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 from ray_asyncdag.runtime.driver.quota import Quota
 from ray_asyncdag.runtime.driver.ref import CompiledDAGRef
 from ray_asyncdag.runtime.driver.starting import start_graph
-from ray_asyncdag.runtime.driver.whole_result import SubmittedFuture
+from ray_asyncdag.runtime.driver.whole_result import Completion, OnDone, SubmittedFuture
 
 
 def compile(dag: DAGNode, /, *args: Any, **kwargs: Any) -> "CompiledDAG":
@@ -106,6 +106,13 @@ class CompiledDAG:
     def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
         """Start an execution, and return one future for its value, or its list of values."""
         return SubmittedFuture(self, submitting.submit(self._live, args, kwargs))
+
+    def submit_with_callback(self, on_done: OnDone, /, *args: Any, **kwargs: Any) -> None:
+        """Like `submit`, but a background thread calls `on_done(value, error)` once instead."""
+        if not callable(on_done):
+            raise TypeError(f"on_done must be a function, not {type(on_done).__name__}.")
+        completion = Completion(self, submitting.submit(self._live, args, kwargs), on_done)
+        self._background_watch.when_done(completion, Completion.report)
 
     def map(self, items: Iterable[Any], *, progress: bool = False) -> Iterator[Any]:
         """Run each item, with the pipeline kept full, and yield the results in order.

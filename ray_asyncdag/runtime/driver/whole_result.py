@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from ray_asyncdag.runtime.driver.graph import CompiledDAG
 
 
+OnDone = Callable[[Any, Exception | None], object]
+
+
 def is_done(execution: Execution, plan: Plan) -> bool:
     if not plan.returns_list:
         return execution.is_done(0)
@@ -37,6 +40,26 @@ def wait(execution: Execution, plan: Plan, timeout: float | None = None) -> bool
         return execution.wait(0, timeout)
     deadline = Deadline(timeout)
     return all(execution.wait(position, deadline.left()) for position in range(len(plan.outputs)))
+
+
+class Completion:
+    """Tells a callback how an execution ended, at a fraction of a Future's cost."""
+
+    __slots__ = ("_callback", "_execution", "_graph")
+
+    def __init__(self, graph: "CompiledDAG", execution: Execution, callback: OnDone) -> None:
+        self._graph, self._execution, self._callback = graph, execution, callback
+
+    def done(self) -> bool:
+        return is_done(self._execution, self._graph._live.plan)
+
+    def report(self) -> None:
+        try:
+            value = value_of(self._execution, self._graph._live.plan)
+        except Exception as error:
+            self._callback(None, error)
+        else:
+            self._callback(value, None)
 
 
 class SubmittedFuture(concurrent.futures.Future[Any]):
