@@ -5,6 +5,7 @@ from scripts.local_ray import keep_local
 keep_local()
 
 import gc
+import signal
 import subprocess
 import sys
 import textwrap
@@ -26,6 +27,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# A shell's background jobs start with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -79,6 +80,12 @@ def end() -> None:
     """End this actor as `exit_actor` in a plain call would."""
     handle = ray.get_runtime_context().current_actor
     handle.__ray_terminate__.remote()
-    if is_async():
-        # Once `exit_actor` has been called, an async actor accepts no call, not even that one.
-        asyncio.get_running_loop().call_later(_EXIT_GRACE_SECONDS, ray.kill, handle)
+
+    def kill_unless_exiting() -> None:
+        if threading.main_thread().is_alive():
+            ray.kill(handle)
+
+    # Once `exit_actor` has been called, Ray may run no further call, not even that one.
+    timer = threading.Timer(_EXIT_GRACE_SECONDS, kill_unless_exiting)
+    timer.daemon = True
+    timer.start()
