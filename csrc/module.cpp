@@ -171,6 +171,7 @@ void bind_driver(nb::module_& module) {
       .def("mark_fetched", &Driver::mark_fetched)
       .def("keep_with", &Driver::keep_with)
       .def("report_unclaimed_failures", &Driver::report_unclaimed_failures)
+      .def("is_failed_or_over", &Driver::is_failed_or_over)
       .def("latency", &Driver::latency)
       .def("bytes_sent", &Driver::bytes_sent)
       .def_prop_ro("failed", &Driver::failed)

@@ -81,6 +81,8 @@ def shared_workers(shared_workers, nodes):
     yield [on("east"), on("east"), on("west")]
     for node in added:
         nodes.remove_node(node)
+    # Until Ray notices that a node is gone, it may place later tests' actors there.
+    eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
 
 
 def bytes_received(pid):

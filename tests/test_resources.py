@@ -176,7 +176,7 @@ def test_the_handover_gives_nothing_to_a_guest_without_the_secret():
             return os.fstat(descriptors[0]).st_mode & 0o777
 
     async def main():
-        handover = shared_memory.Handover(lambda seat: [region.fileno()])
+        handover = shared_memory.Handover({1: [region.fileno()]})
         for data in (bytes(36), b"short"):
             assert await asyncio.to_thread(greet, handover.address, data) == (b"", [])
         assert await asyncio.to_thread(visit, handover.address) == 0o600

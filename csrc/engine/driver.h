@@ -75,6 +75,9 @@ class Driver : public std::enable_shared_from_this<Driver> {
 
   Recorder& recorder() { return recorder_; }
   std::uint64_t failed() const { return failed_; }
+  bool is_failed_or_over(std::uint64_t index) {
+    return index < retired_ || in_flight(index).has_failed;
+  }
   Nanos latency(double share) const { return latencies_.percentile(share); }
   // Since the last connect().
   // From the first submit to the last result, or to now while an execution is in flight.

@@ -12,7 +12,7 @@ import secrets
 import socket
 import struct
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -88,13 +88,13 @@ class Address:
 class Handover(Acceptor):
     """Serves descriptors to the guests that hold its address. They are named by seat."""
 
-    def __init__(self, descriptors_for: Callable[[int], list[int]]) -> None:
+    def __init__(self, descriptors: dict[int, list[int]]) -> None:
         self.address = Address(
             b"\0ray_asyncdag-" + secrets.token_hex(16).encode(),
             secrets.token_bytes(_SECRET_BYTES),
             secrets.token_bytes(_SECRET_BYTES),
         )
-        self._descriptors_for = descriptors_for
+        self._descriptors = descriptors
         listener = socket.socket(socket.AF_UNIX)
         listener.setblocking(False)
         listener.bind(self.address.path)
@@ -109,7 +109,7 @@ class Handover(Acceptor):
         if not hmac.compare_digest(secret, self.address.guest_secret):
             raise PermissionError("wrong secret")
         connection.sendall(self.address.host_secret)
-        descriptors = self._descriptors_for(seat)
+        descriptors = self._descriptors[seat]
         for start in range(0, len(descriptors), _DESCRIPTORS_AT_ONCE):
             socket.send_fds(connection, [b"."], descriptors[start : start + _DESCRIPTORS_AT_ONCE])
         return seat, connection

@@ -40,7 +40,9 @@ class Hub:
             self.memory = self.view(layout.gateway.seat)
             self.memory.mark_left([s for s in range(layout.gateway.seat) if s not in layout.bells])
             self.port = network.Port(terms, encryption.wrap) if layout.peers else None
-            self.handover = shared_memory.Handover(self._descriptors_for)
+            self.handover = shared_memory.Handover(
+                {seat: self._descriptors_for(seat) for seat in layout.bells}
+            )
             self._files = files.pop_all()
 
     def view(self, seat: int) -> _native.Memory:

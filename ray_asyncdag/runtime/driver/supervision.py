@@ -31,6 +31,7 @@ _IDLE_TICKS_BEFORE_TRIM = 10
 _CAUSE_SECONDS = 0.6
 _DEATH_NOTICE_SECONDS = 0.2
 _RETRY_SECONDS = 0.1
+_EXCEPTION_SECONDS = 5
 
 
 class Supervision:
@@ -209,8 +210,17 @@ class Supervision:
         )
         graph.closed_with = graph.closed_with or error
         self._has_stopped = True
+        self._driver.abandon(execution + 1, error)
+        self._help(self._abandon_once_explained(execution, error))
+
+    async def _abandon_once_explained(self, execution: int, error: GraphClosedError) -> None:
+        """From another host, the exception itself may arrive after the news of it."""
+        has_arrived = functools.partial(self._driver.is_failed_or_over, execution)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(
+                self._graph.listeners.here().until(has_arrived), _EXCEPTION_SECONDS
+            )
         self._driver.abandon(execution, error)
-        self._wake.set()
 
     async def _handle_breakage(self, session: Session) -> None:
         graph = self._graph
