@@ -43,7 +43,7 @@ class ReplicaPool:
     ) -> None:
         if not batch_wait_s >= 0 or (batch_wait_s and max_batch_size is None):
             raise ValueError("batch_wait_s must be 0 or more seconds, and needs max_batch_size.")
-        self._limits = Limits(
+        limits = Limits(
             in_flight=whole_number("max_in_flight", max_in_flight),
             backlog=None if max_backlog is None else whole_number("max_backlog", max_backlog, 0),
             retries=whole_number("max_retries", max_retries, 0),
@@ -53,7 +53,7 @@ class ReplicaPool:
             batch_wait=batch_wait_s,
         )
         self._method = method
-        self._dispatcher = Dispatcher(self._limits)
+        self._dispatcher = Dispatcher(limits)
         if not (replicas := list(replicas)):
             raise ValueError("A ReplicaPool needs at least one replica.")
         try:

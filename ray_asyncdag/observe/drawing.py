@@ -44,7 +44,7 @@ def draw(
     def as_text(lines: list[str]) -> str:
         # Graphviz would take <...> for HTML, \\N for the node's name and &lt; for an entity.
         escaped = (graphviz.escape(line.replace("&", "&amp;")) for line in lines)
-        return str(graphviz.nohtml("\\n".join(escaped)))
+        return "\\n".join(escaped)
 
     drawing = graphviz.Digraph("compiled_graph", format=format)
     for number, box in enumerate(boxes):
