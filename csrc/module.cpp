@@ -49,11 +49,11 @@ nb::class_<Owner> recording_class(nb::module_& module, const char* name) {
 void bind_codec(nb::module_& module) {
   module.attr("Lease") = Lease::create_type();
   module.def("set_codec_hooks", [](nb::handle hooks) {
-    CodecHooks::get() = {hooks.attr("custom_reducers"), hooks.attr("describe_class"),
-                         hooks.attr("dump_class"),      hooks.attr("load_class"),
-                         hooks.attr("dump_value"),      hooks.attr("load_value"),
-                         hooks.attr("describe_tensor"), hooks.attr("gather_tensor"),
-                         hooks.attr("load_tensor"),     hooks.attr("refuse_dropped")};
+    const auto hook = [&](const char* name) -> nb::object { return hooks.attr(name); };
+    CodecHooks::get() = {hook("custom_reducers"), hook("describe_class"), hook("dump_definition"),
+                         hook("load_definition"), hook("begin_reducing"), hook("fill_reduced"),
+                         hook("dump_value"),      hook("load_value"),     hook("describe_tensor"),
+                         hook("gather_tensor"),   hook("load_tensor"),    hook("refuse_dropped")};
   });
   module.def("is_plain_array", is_plain_array);
   module.def("has_definition", [](nb::type_object type) {
@@ -87,13 +87,20 @@ void bind_memory(nb::module_& module) {
     return std::tuple(lease.memory, reinterpret_cast<std::uintptr_t>(lease.data), block.committed,
                       block.trims);
   });
-  module.def("leases_in_process", Memory::leases_in_process);
+  module.def("private_view", [](nb::handle object, std::uintptr_t address) -> nb::object {
+    const Lease& lease = Lease::of(object);
+    const nb::object view = lease.memory->private_view(lease);
+    if (view.is_none()) return view;
+    return nb::make_tuple(view, address - reinterpret_cast<std::uintptr_t>(lease.data));
+  });
+  module.def("prepare_for_fork", Memory::prepare_for_fork);
   module.def("disown_all_memory", Memory::disown_all);
 
-  nb::class_<Memory>(module, "Memory")
+  nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())
       .def(nb::new_([](int file, int budget_file, nb::handle shape, std::uint32_t seat) {
         return std::make_shared<Memory>(file, budget_file, read_shape(shape), seat);
       }))
+      .def("lend", &Memory::lend)
       .def("leave", &Memory::leave)
       .def("mark_left",
            [](Memory& self, const std::vector<std::uint32_t>& seats) {

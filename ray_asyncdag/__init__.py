@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ray_asyncdag.channels.loans import empty as empty
     from ray_asyncdag.deferral import defer as defer
     from ray_asyncdag.errors import BacklogFullError as BacklogFullError
     from ray_asyncdag.errors import GraphClosedError as GraphClosedError
@@ -31,6 +32,7 @@ _MODULES = {
     "NoReplicaError": "errors",
     "UnsupportedRayError": "errors",
     "defer": "deferral",
+    "empty": "channels.loans",
     "wait_until_schedulable": "groups.readiness",
     "ReplicaPool": "groups.replica_pool",
     "RayActorScheduler": "groups.scheduler",

@@ -6,15 +6,24 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
+import gc
+import math
+import os
+import pathlib
 import pickle
+import re
 import threading
+import types
 import typing
+import zoneinfo
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import ray
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
@@ -64,6 +73,10 @@ class Text(str):
     pass
 
 
+class Row(list):
+    pass
+
+
 class DropsItsLock:
     def __init__(self):
         self.lock = threading.Lock()
@@ -75,6 +88,14 @@ class DropsItsLock:
 class Custom:
     def __init__(self, origin):
         self.origin = origin
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: [inner], range(depth), [])
+
+
+# What else is in a message decides how it is written.
+COMPANIONS = {"plain": None, "reduced": decimal.Decimal(1), "pickled": nested(200)}
 
 
 def same(left, right):
@@ -110,6 +131,10 @@ leaves = st.one_of(
     st.sets(st.integers()),
     st.sampled_from([*Colour, Access.READ | Access.WRITE, Text("text"), int, Plain]),
     st.dates(),
+    st.uuids(),
+    st.fractions(),
+    st.binary().map(bytearray),
+    st.frozensets(st.integers()),
     plain_dtypes.flatmap(lambda dtype: np_st.from_dtype(np.dtype(dtype))),
     arrays,
     arrays.map(np.transpose),
@@ -123,6 +148,8 @@ values = st.recursive(
         st.dictionaries(st.text() | st.integers(), inner),
         *(st.builds(kind, inner) for kind in (Plain, Slotted, Frozen)),
         st.builds(Point, inner, inner),
+        st.lists(inner).map(Row),
+        st.dictionaries(st.text(), inner).map(collections.OrderedDict),
     ),
     max_leaves=8,
 )
@@ -149,6 +176,18 @@ def test_sizes_around_every_threshold(echo, size):
         bytearray(b"abc" * 9000),
         frozenset({1, 2}),
         2**200,
+        -(2**70_000),
+        Ellipsis,
+        len,
+        np.add,
+        os.path.join,
+        math,
+        re.compile("a+"),
+        pathlib.Path("a/b"),
+        torch.Size([1, 2]),
+        types.SimpleNamespace(a=[1]),
+        collections.defaultdict(list, a=[1]),
+        zoneinfo.ZoneInfo("UTC"),
         1 + 2j,
         range(3),
         decimal.Decimal("1.10"),
@@ -167,7 +206,7 @@ def test_sizes_around_every_threshold(echo, size):
     ],
     ids=lambda value: str(getattr(value, "dtype", type(value).__name__)),
 )
-def test_values_that_need_pickle(echo, value):
+def test_values_that_have_a_reducer(echo, value):
     assert same(echo(value), value)
 
 
@@ -184,7 +223,26 @@ def test_pandas_and_arrow_tables(echo):
     assert echo(table).equals(table)
 
 
-@pytest.mark.parametrize("companion", [None, decimal.Decimal(1)], ids=["native", "pickled"])
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([None, "a", "bc"] * 20),
+        pa.array([[1], None, [2, 3]] * 20),
+        pa.array([{"x": 1.0, "y": [b"z"]}] * 60),
+        pa.chunked_array([pa.array([word] * 30).dictionary_encode() for word in "ab"]),
+        pa.array([bytes(16)] * 60, pa.uuid()),
+        pa.nulls(60),
+        pa.array([bytes(100_000)] * 60),
+    ],
+    ids=lambda column: str(column.type)[:12],
+)
+def test_arrow_columns_of_every_kind(echo, column):
+    table = pa.table({"column": column, "number": range(60)}, metadata={"key": "value"})
+    for part in (table, table.slice(7, 40), table.slice(0, 0), table.select([])):
+        assert echo(part).equals(part, check_metadata=True)
+
+
+@pytest.mark.parametrize("companion", COMPANIONS.values(), ids=COMPANIONS)
 def test_shared_and_cyclic_objects_keep_their_identity(echo, companion):
     shared, array, node = [1], np.arange(1000), Plain(None)
     node.first = node
@@ -201,10 +259,114 @@ def test_a_tuple_that_contains_itself_and_deep_nesting(echo):
     looped[0].append(looped)
     result = echo(looped)
     assert result[0][0] is result
-    deep = []
-    for _ in range(200):
-        deep = [deep]
-    assert echo(deep) == deep
+    assert echo(nested(200)) == nested(200)
+
+
+class Borrows:
+    def __init__(self, owner):
+        self.owner = owner
+
+    def __getstate__(self):
+        return {"item": self.owner[0]}
+
+
+def test_an_object_that_a_reducer_reaches_by_a_new_way_stays_shared(worker, compiled):
+    owner = [["held only here"]]
+    owner.append(Borrows(owner))
+    assert run(compiled(chain((worker, lambda owner: owner[0] is owner[1].item))), owner)
+
+
+class Restored:
+    """Takes any recipe, and logs how it is applied."""
+
+    def __init__(self, *arguments):
+        self.log = [arguments]
+
+    def __reduce__(self):
+        return Restored, (1, [2]), {"a": self}, iter([3, 4]), iter([(5, 6)]), self.setter
+
+    def extend(self, items):
+        self.log.append(list(items))
+
+    def __setitem__(self, key, value):
+        self.log.append((key, value))
+
+    def __setstate__(self, state):
+        self.log.append(("own", state["a"] is self))
+
+
+def set_from_outside(target, state):
+    target.log.append(("outside", state["a"] is target))
+
+
+@pytest.mark.parametrize("setter", [None, set_from_outside])
+def test_every_part_of_a_recipe_is_applied_as_pickle_does(worker, compiled, setter):
+    value = Restored()
+    value.setter = setter
+    log = run(compiled(chain((worker, lambda arrived: arrived.log))), value)
+    assert log == pickle.loads(pickle.dumps(value)).log
+
+
+class HalfSlotted:
+    __slots__ = ("__dict__", "slot")
+
+    def __new__(cls, *, size):
+        return super().__new__(cls)
+
+    def __getnewargs_ex__(self):
+        return (), {"size": 1}
+
+
+def test_state_in_slots_and_attributes_and_cycles_through_reducers(echo):
+    value = HalfSlotted(size=1)
+    value.slot, value.queue = [1], collections.deque([value])
+    value.frozen = frozenset([value])
+    result = echo(value)
+    assert (result.slot, result.queue[0], result.frozen) == ([1], result, {result})
+    inner = Custom(None)
+    inner.origin = frozenset([inner])
+    result = echo(inner.origin)
+    assert next(iter(result)).origin == result
+
+
+def test_functions_that_share_globals_or_call_themselves_still_do(worker, compiled):
+    scope = {"__name__": "__main__"}
+    exec("def put(x):\n global n; n = x\ndef get(k): return get(k - 1) if k else n", scope)
+    graph = compiled(chain((worker, lambda pair: pair[0](7) or pair[1](3))))
+    assert run(graph, (scope["put"], scope["get"])) == 7
+
+
+class Broken:
+    def __init__(self, recipe):
+        self.recipe = recipe
+
+    def __reduce__(self):
+        return self.recipe()
+
+
+@pytest.mark.parametrize(
+    "recipe", [lambda: 1, lambda: (1, ()), lambda: (int, 1), lambda: "gone", lambda: len(1)]
+)
+def test_a_broken_reducer_is_refused_and_the_graph_goes_on(echo, recipe):
+    with pytest.raises(TypeError, match="Could not serialize"):
+        echo([Broken(recipe)])
+    assert echo(1) == 1
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_decoding_leaves_the_garbage_collector_as_it_was(echo, is_enabled):
+    class Probe:
+        def __reduce__(self):
+            return gc.isenabled, ()
+
+    graph_input = [[[]] * 2000, {Frozen(1): 2}]
+    gc.enable() if is_enabled else gc.disable()
+    try:
+        assert echo(graph_input) == graph_input
+        assert gc.isenabled() == is_enabled
+        assert echo([[0] * 2000, Probe()])[1] is True
+    finally:
+        gc.enable()
 
 
 def test_pickle_hooks_are_honoured(echo):
@@ -249,7 +411,7 @@ def test_a_local_class_is_sent_once_and_again_when_it_changes(worker, compiled):
     graph = compiled(chain((worker, lambda values: (values[0], values[0].method()))))
     before = CountsPickles.count
     graph.execute([Local()])
-    for companion in (None, decimal.Decimal(1)) * 3:
+    for companion in [*COMPANIONS.values()] * 2:
         instance, scale = run(graph, [Local(), companion])
         assert (type(instance), scale) == (Local, 1)
     assert CountsPickles.count == before + 1

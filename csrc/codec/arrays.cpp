@@ -46,12 +46,12 @@ bool is_plain_scalar(nb::handle value) {
          PyTypeNum_ISNUMBER(as_dtype(dtype_of_scalar(value))->type_num);
 }
 
-ArrayBytes put_array_header(nb::handle value, std::string& stream) {
+ArrayBytes put_array_header(nb::handle value, Stream& stream) {
   PyArrayObject* array = as_array(value);
-  put<std::uint8_t>(stream, PyArray_TYPE(array));
-  put<std::uint8_t>(stream, PyArray_NDIM(array));
-  put<std::uint8_t>(stream, PyArray_ISFORTRAN(array));
-  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) put(stream, PyArray_DIM(array, axis));
+  stream.put<std::uint8_t>(PyArray_TYPE(array));
+  stream.put<std::uint8_t>(PyArray_NDIM(array));
+  stream.put<std::uint8_t>(PyArray_ISFORTRAN(array));
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) stream.put(PyArray_DIM(array, axis));
   return {PyArray_ISONESEGMENT(array) ? PyArray_BYTES(array) : nullptr,
           static_cast<std::size_t>(PyArray_NBYTES(array))};
 }
@@ -79,11 +79,11 @@ nb::object ArrayHeader::view(const char* data, nb::handle owner) const {
   return array;
 }
 
-void put_scalar(nb::handle scalar, std::string& stream) {
+void put_scalar(nb::handle scalar, Stream& stream) {
   nb::object dtype = dtype_of_scalar(scalar);
   npy_clongdouble widest;
   PyArray_ScalarAsCtype(scalar.ptr(), &widest);
-  put<std::uint8_t>(stream, as_dtype(dtype)->type_num);
+  stream.put<std::uint8_t>(as_dtype(dtype)->type_num);
   stream.append(reinterpret_cast<const char*>(&widest), PyDataType_ELSIZE(as_dtype(dtype)));
 }
 

@@ -12,7 +12,7 @@ struct ArrayBytes {
   const char* data;  // Null if the array has gaps.
   std::size_t size;
 };
-ArrayBytes put_array_header(nb::handle array, std::string& stream);
+ArrayBytes put_array_header(nb::handle array, Stream& stream);
 void pack_array(nb::handle array, char* destination);
 
 struct ArrayHeader {
@@ -24,7 +24,7 @@ struct ArrayHeader {
   const char* shape;
 };
 
-void put_scalar(nb::handle scalar, std::string& stream);
+void put_scalar(nb::handle scalar, Stream& stream);
 nb::object take_scalar(Cursor& cursor);
 
 }  // namespace asyncdag

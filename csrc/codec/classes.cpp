@@ -14,6 +14,7 @@ constexpr std::size_t kMostClasses = 4096;
 
 struct Tables {
   std::unordered_map<PyTypeObject*, std::shared_ptr<KnownClass>> by_type;
+  std::unordered_map<PyObject*, std::shared_ptr<Definition>> globals;
   std::unordered_map<std::uint64_t, nb::object> by_token;
 };
 
@@ -40,6 +41,18 @@ unsigned current_version(PyTypeObject* type) {
 
 PyTypeObject* as_type(nb::handle object) { return reinterpret_cast<PyTypeObject*>(object.ptr()); }
 
+std::shared_ptr<Definition> define(nb::handle value) {
+  const nb::object pickled = call(CodecHooks::get().dump_definition, value);
+  if (pickled.is_none()) return nullptr;
+  auto definition = std::make_shared<Definition>();
+  std::random_device entropy;
+  definition->token = std::uniform_int_distribution<std::uint64_t>()(entropy);
+  definition->pickled.assign(PyBytes_AS_STRING(pickled.ptr()), PyBytes_GET_SIZE(pickled.ptr()));
+  definition->loaded = nb::borrow(value);
+  remember(tables().by_token, definition->token, definition->loaded);
+  return definition;
+}
+
 }  // namespace
 
 std::shared_ptr<KnownClass> know_class(PyTypeObject* type) {
@@ -59,42 +72,52 @@ std::shared_ptr<KnownClass> know_class(PyTypeObject* type) {
 
 std::shared_ptr<Definition> definition_of(KnownClass& known) {
   if (known.definition) return known.definition;
-  nb::object pickled = call(CodecHooks::get().dump_class, known.type);
-  if (pickled.is_none()) return nullptr;
-  auto definition = std::make_shared<Definition>();
-  std::random_device entropy;
-  definition->token = std::uniform_int_distribution<std::uint64_t>()(entropy);
-  definition->pickled.assign(PyBytes_AS_STRING(pickled.ptr()), PyBytes_GET_SIZE(pickled.ptr()));
-  definition->loaded = known.type;
+  known.definition = define(known.type);
   // Pickling caches things on the class, which is no change worth sending.
   known.version = current_version(as_type(known.type));
-  known.definition = definition;
-  remember(tables().by_token, definition->token, known.type);
+  return known.definition;
+}
+
+std::shared_ptr<Definition> define_global(nb::handle value) {
+  const std::shared_ptr<Definition> definition = define(value);
+  if (definition) remember(tables().globals, value.ptr(), definition);
   return definition;
 }
 
-nb::handle load_definition(const std::shared_ptr<Definition>& definition) {
-  if (definition->loaded) return definition->loaded;
+std::shared_ptr<Definition> known_global(nb::handle value) {
+  const auto found = tables().globals.find(value.ptr());
+  return found == tables().globals.end() ? nullptr : found->second;
+}
+
+void load_definition(const std::shared_ptr<Definition>& definition) {
+  if (definition->loaded) return;
   auto& by_token = tables().by_token;
   // Loading our own class when it comes back would replace its methods with copies.
   if (auto found = by_token.find(definition->token); found != by_token.end()) {
-    return definition->loaded = found->second;
+    definition->loaded = found->second;
+    return;
   }
-  nb::object type = call(CodecHooks::get().load_class,
-                         nb::bytes(definition->pickled.data(), definition->pickled.size()));
-  definition->loaded = type;
-  remember(by_token, definition->token, type);
-  know_class(as_type(type))->definition = definition;
-  return definition->loaded;
+  const nb::bytes pickled(definition->pickled.data(), definition->pickled.size());
+  const nb::object value = definition->loaded = call(CodecHooks::get().load_definition, pickled);
+  remember(by_token, definition->token, value);
+  if (PyType_Check(value.ptr())) {
+    know_class(as_type(value))->definition = definition;
+  } else {
+    remember(tables().globals, value.ptr(), definition);
+  }
 }
 
-void refresh_classes() { std::exchange(tables().by_type, {}); }
+void refresh_classes() {
+  std::exchange(tables().by_type, {});
+  std::exchange(tables().globals, {});
+}
 
-bool has_custom_reducer(PyTypeObject* type) {
+nb::object custom_reducer(PyTypeObject* type) {
   for (nb::handle reducers : nb::borrow<nb::tuple>(CodecHooks::get().custom_reducers)) {
-    if (PyDict_GetItem(reducers.ptr(), reinterpret_cast<PyObject*>(type))) return true;
+    PyObject* reducer = PyDict_GetItem(reducers.ptr(), reinterpret_cast<PyObject*>(type));
+    if (reducer) return nb::borrow(reducer);
   }
-  return false;
+  return {};
 }
 
 }  // namespace asyncdag

@@ -1,4 +1,4 @@
-// Reads what encoder.cpp writes. The writer is a process of the same graph, so it is trusted.
+// Reads what an Encoder writes. The writer is a process of the same graph, so it is trusted.
 #include "codec/arrays.h"
 #include "codec/hooks.h"
 #include "codec/message.h"
@@ -7,16 +7,37 @@ namespace asyncdag {
 
 namespace {
 
+// Whatever is being decoded is alive, yet the garbage collector would search it again and again,
+// which takes longer than decoding. No other thread may see that it is off.
+class CollectorPause {
+ public:
+  explicit CollectorPause(bool is_worth_it) : is_paused_(is_worth_it && PyGC_Disable()) {}
+  CollectorPause(const CollectorPause&) = delete;
+  ~CollectorPause() { end(); }
+
+  // Call before running Python or releasing the GIL.
+  void end() {
+    if (std::exchange(is_paused_, false)) PyGC_Enable();
+  }
+
+ private:
+  bool is_paused_;
+};
+
 class Decoder {
  public:
-  explicit Decoder(const Received& message) : message_(message), cursor_(message.body().data()) {}
+  explicit Decoder(const Received& message)
+      : message_(message),
+        cursor_(message.body().data()),
+        pause_(message.envelope.flags & kSpilled) {}
 
-  nb::object item() {
-    const auto byte = cursor_.take<std::uint8_t>();
-    if (!(byte & kRemember)) return value_of(static_cast<Tag>(byte), kNotRemembered);
-    const std::size_t index = seen_.size();
-    seen_.emplace_back();
-    return remembered(value_of(static_cast<Tag>(byte & ~kRemember), index), index);
+  [[gnu::always_inline]] nb::object item() {
+    const auto tag = cursor_.take<Tag>();
+    if (tag == Tag::kSmallInt) return owned(PyLong_FromLong(cursor_.take<std::int32_t>()));
+    if (tag == Tag::kFloat) return owned(PyFloat_FromDouble(cursor_.take<double>()));
+    if (tag == Tag::kStr) return text();
+    if (tag == Tag::kSeenBefore) return seen_[cursor_.take<std::uint32_t>()];
+    return rarer_item(static_cast<std::uint8_t>(tag));
   }
 
  private:
@@ -27,6 +48,14 @@ class Decoder {
     std::size_t size;
     nb::handle lease;  // Null if the bytes lie in the stream.
   };
+
+  nb::object rarer_item(std::uint8_t byte) {
+    if (!(byte & kRemember)) return value_of(static_cast<Tag>(byte), kNotRemembered);
+    const std::size_t index = seen_.size();
+    if (seen_.empty()) seen_.reserve(32);
+    seen_.emplace_back();
+    return remembered(value_of(static_cast<Tag>(byte & ~kRemember), index), index);
+  }
 
   // A container is remembered before it is filled, since its items may lead back to it.
   nb::object remembered(nb::object value, std::size_t index) {
@@ -39,11 +68,11 @@ class Decoder {
       case Tag::kNone: return nb::none();
       case Tag::kTrue: return nb::bool_(true);
       case Tag::kFalse: return nb::bool_(false);
-      case Tag::kSmallInt: return owned(PyLong_FromLong(cursor_.take<std::int32_t>()));
       case Tag::kInt: return owned(PyLong_FromLongLong(cursor_.take<std::int64_t>()));
-      case Tag::kFloat: return owned(PyFloat_FromDouble(cursor_.take<double>()));
+      case Tag::kHugeInt: return owned(PyLong_FromUnicodeObject(item().ptr(), 16));
       case Tag::kScalar: return take_scalar(cursor_);
       case Tag::kBytes: return copy_of(payload(kSmallestSharedText));
+      case Tag::kByteArray: return byte_array();
       case Tag::kStr: return text();
       case Tag::kName: return interned(text());
       case Tag::kArray: return array();
@@ -53,12 +82,13 @@ class Decoder {
       case Tag::kTuple: return tuple();
       case Tag::kDict: return filled(remembered(nb::dict(), index), length());
       case Tag::kSet: return set(index);
-      case Tag::kClass: return nb::borrow(listed_class());
+      case Tag::kDefined: return nb::borrow(defined());
       case Tag::kInstance: return instance(index);
       case Tag::kEnum: return enum_member();
       case Tag::kNamedTuple: return named_tuple();
-      case Tag::kPickled: return pickled();
-      case Tag::kSeenBefore: return seen_[cursor_.take<std::uint32_t>()];
+      case Tag::kReduced: return reduced(index);
+      case Tag::kPickled: return pause_.end(), apply(CodecHooks::get().load_value, item());
+      default: break;
     }
     throw std::runtime_error("a message is corrupt: something wrote into the graph's memory");
   }
@@ -71,6 +101,7 @@ class Decoder {
   Payload payload(std::size_t smallest_shared) {
     const std::size_t size = length();
     if (size < smallest_shared) return {cursor_.skip(size), size, {}};
+    if (size >= kLongCopy) pause_.end();
     const Received::Buffer& buffer = message_.buffers[next_buffer_++];
     return {Lease::of(buffer.lease).data + buffer.offset, size, buffer.lease};
   }
@@ -80,6 +111,13 @@ class Decoder {
     nb::object bytes = owned(PyBytes_FromStringAndSize(nullptr, payload.size));
     copy_bytes(PyBytes_AS_STRING(bytes.ptr()), payload.data, payload.size);
     return bytes;
+  }
+
+  nb::object byte_array() {
+    const Payload bytes = payload(kSmallestSharedText);
+    nb::object array = owned(PyByteArray_FromStringAndSize(nullptr, bytes.size));
+    copy_bytes(PyByteArray_AS_STRING(array.ptr()), bytes.data, bytes.size);
+    return array;
   }
 
   static nb::object view_of(const Payload& payload) {
@@ -114,6 +152,7 @@ class Decoder {
   }
 
   nb::object tensor() {
+    pause_.end();
     const nb::object form = item();
     const Payload bytes = payload(kSmallestSharedText);
     const nb::int_ address(reinterpret_cast<std::uintptr_t>(bytes.data));
@@ -122,9 +161,20 @@ class Decoder {
   }
 
   nb::object list(std::size_t index) {
-    nb::object list = remembered(nb::list(), index);
-    for (std::size_t left = length(); left > 0; --left)
-      check(PyList_Append(list.ptr(), item().ptr()));
+    const std::size_t size = length();
+    nb::object list = remembered(owned(PyList_New(size)), index);
+    // Python that runs meanwhile may look at the list, or even change it.
+    auto* items = reinterpret_cast<PyListObject*>(list.ptr());
+    Py_SET_SIZE(items, 0);
+    for (std::size_t left = size; left > 0; --left) {
+      nb::object next = item();
+      if (const Py_ssize_t end = Py_SIZE(items); end < items->allocated) [[likely]] {
+        items->ob_item[end] = next.release().ptr();
+        Py_SET_SIZE(items, end + 1);
+      } else {
+        check(PyList_Append(list.ptr(), next.ptr()));
+      }
+    }
     return list;
   }
 
@@ -135,25 +185,33 @@ class Decoder {
     return tuple;
   }
 
+  nb::object key() {
+    nb::object key = item();
+    const bool hash_may_run_python =
+        !PyUnicode_CheckExact(key.ptr()) && !PyLong_CheckExact(key.ptr());
+    if (hash_may_run_python) pause_.end();
+    return key;
+  }
+
   nb::object set(std::size_t index) {
     nb::object set = remembered(nb::set(), index);
-    for (std::size_t left = length(); left > 0; --left) check(PySet_Add(set.ptr(), item().ptr()));
+    for (std::size_t left = length(); left > 0; --left) check(PySet_Add(set.ptr(), key().ptr()));
     return set;
   }
 
   nb::object filled(nb::object dict, std::size_t size) {
     for (; size > 0; --size) {
-      const nb::object key = item();
-      check(PyDict_SetItem(dict.ptr(), key.ptr(), item().ptr()));
+      const nb::object name = key();
+      check(PyDict_SetItem(dict.ptr(), name.ptr(), item().ptr()));
     }
     return dict;
   }
 
-  nb::handle listed_class() { return load_definition(message_.classes[length()]); }
+  nb::handle defined() { return message_.definitions[length()]->loaded; }
 
   // Like pickle, this calls neither __init__ nor __setattr__.
   nb::object instance(std::size_t index) {
-    auto* type = reinterpret_cast<PyTypeObject*>(listed_class().ptr());
+    auto* type = reinterpret_cast<PyTypeObject*>(defined().ptr());
     nb::object instance = remembered(owned(type->tp_new(type, nb::tuple().ptr(), nullptr)), index);
     for (std::size_t slots = length(); slots > 0; --slots) {
       const nb::object name = item();
@@ -166,24 +224,36 @@ class Decoder {
   }
 
   nb::object enum_member() {
-    const nb::object members = listed_class().attr("_member_map_");
+    const nb::object members = defined().attr("_member_map_");
     return members[item()];
   }
 
   nb::object named_tuple() {
-    auto* type = reinterpret_cast<PyTypeObject*>(listed_class().ptr());
+    auto* type = reinterpret_cast<PyTypeObject*>(defined().ptr());
     return owned(PyTuple_Type.tp_new(type, nb::make_tuple(tuple()).ptr(), nullptr));
   }
 
-  nb::object pickled() {
-    const nb::object data = item();
-    const nb::object attachments = item();
-    const nb::object buffers = item();
-    return call(CodecHooks::get().load_value, data, attachments, buffers);
+  nb::object reduced(std::size_t index) {
+    pause_.end();
+    const nb::object make = item();
+    nb::object made = remembered(apply(make, tuple()), index);
+    if (const std::size_t count = length()) {
+      nb::list arguments;
+      arguments.append(made);
+      for (std::size_t i = 0; i < count; ++i) arguments.append(item());
+      apply(CodecHooks::get().fill_reduced, arguments);
+    }
+    return made;
+  }
+
+  static nb::object apply(nb::handle function, nb::handle list_or_tuple) {
+    PyObject* arguments = list_or_tuple.ptr();
+    return owned(vectorcall(function, PySequence_Fast_ITEMS(arguments), Py_SIZE(arguments)));
   }
 
   const Received& message_;
   Cursor cursor_;
+  CollectorPause pause_;
   std::size_t next_buffer_ = 0;
   std::vector<nb::object> seen_;
 };
@@ -192,6 +262,7 @@ class Decoder {
 
 nb::object decode(const Received& message) {
   if (message.envelope.flags & kDropped) call(CodecHooks::get().refuse_dropped);
+  for (const auto& definition : message.definitions) load_definition(definition);
   return Decoder(message).item();
 }
 

@@ -3,8 +3,6 @@
 #include <set>
 #include <vector>
 
-#include "core/copy.h"
-
 namespace asyncdag {
 
 namespace {
@@ -20,6 +18,7 @@ std::set<Memory*>& memories() {
 void destroy_lease(PyObject* object) {
   Lease& lease = Lease::of(object);
   lease.memory->release(lease);
+  std::destroy_at(&lease.alias);
   std::destroy_at(&lease.memory);
   PyObject_Free(object);
   Py_DECREF(lease_type);
@@ -60,9 +59,17 @@ nb::object Memory::accept(BlockId block, bool writable) {
     arena().release(block);
     return nb::borrow(reinterpret_cast<PyObject*>(known->second));
   }
+  return new_lease(block, writable, nullptr);
+}
+
+nb::object Memory::new_lease(BlockId block, bool writable, std::unique_ptr<Alias> alias) {
+  // Also for an alias, since the block may have to be discarded after the file is closed.
+  char* data = arena().data(block);
+  if (alias) data = alias->data(), ++aliases_in_use_;
   Lease* lease = PyObject_New(Lease, lease_type);
   if (!lease) throw nb::python_error();
   std::construct_at(&lease->memory, shared_from_this());
+  std::construct_at(&lease->alias, std::move(alias));
   lease->block = block;
   lease->data = data;
   lease->size = arena().block(block).size;
@@ -80,6 +87,7 @@ Lease* Memory::lease_under(const char* data, std::size_t size) const {
 
 void Memory::release(Lease& lease) {
   leases_.erase(lease.data);
+  if (lease.alias) --aliases_in_use_, keep_spare(lease.block, std::move(lease.alias));
   if (!has_left_) {
     arena().release(lease.block);
   } else if (!is_disowned_ && arena().stop_keeping(lease.block) && region_.everybody_left()) {
@@ -90,12 +98,15 @@ void Memory::release(Lease& lease) {
 void Memory::leave() {
   if (std::exchange(has_left_, true)) return;
   for (const auto& [data, lease] : leases_) arena().keep(lease->block);
+  end_loans();
+  spare_aliases_.clear();
   region_.mark_left({seat_});
 }
 
-nb::list Memory::leases_in_process() {
+nb::list Memory::prepare_for_fork() {
   nb::list all;
-  for (const Memory* memory : memories()) {
+  for (Memory* memory : memories()) {
+    if (!memory->has_left_) memory->end_loans();
     for (const auto& [data, lease] : memory->leases_) {
       all.append(nb::handle(reinterpret_cast<PyObject*>(lease)));
     }
@@ -108,16 +119,6 @@ void Memory::disown_all() {
     memory->has_left_ = memory->is_disowned_ = true;
     if (memory->region_.file_is_open()) memory->arena().make_private();
     memory->region_.close_file();
-  }
-}
-
-void copy_bytes(char* to, const char* from, std::size_t size) {
-  // Getting the GIL back from a busy thread takes milliseconds, so short copies keep it.
-  constexpr std::size_t kWorthTheGil = 1 << 20;
-  if (size < kWorthTheGil) {
-    std::memcpy(to, from, size);
-  } else {
-    without_gil([=] { copy_payload(to, from, size); });
   }
 }
 

@@ -1,7 +1,7 @@
 // A value on its way out (Draft) and on its way in (Received), and the format between them.
 //
 // A message is a stream of tagged items. Large payloads stay out of it and are listed as buffers;
-// classes are listed too.
+// the definitions of classes and other globals are listed too.
 #pragma once
 
 #include <cstring>
@@ -11,6 +11,7 @@
 
 #include "codec/classes.h"
 #include "codec/memory.h"
+#include "codec/stream.h"
 #include "core/format.h"
 
 namespace asyncdag {
@@ -21,9 +22,11 @@ enum class Tag : std::uint8_t {
   kFalse,
   kSmallInt,
   kInt,
+  kHugeInt,
   kFloat,
   kScalar,
   kBytes,
+  kByteArray,
   kStr,
   kName,
   kArray,
@@ -33,25 +36,23 @@ enum class Tag : std::uint8_t {
   kTuple,
   kDict,
   kSet,
-  kClass,
+  kDefined,
   kInstance,
   kEnum,
   kNamedTuple,
+  kReduced,
   kPickled,
   kSeenBefore,
 };
 // Set on the tag of an item that a later kSeenBefore may name.
 inline constexpr std::uint8_t kRemember = 0x80;
+// In place of the bytes that each character of a text takes.
+inline constexpr std::uint8_t kAscii = 0;
 
 // A block is whole pages, so a smaller array lies in the stream.
 inline constexpr std::size_t kSmallestSharedArray = 1 << 10;
 // Bytes and text are copied out anyway; a block of their own only saves one pass.
 inline constexpr std::size_t kSmallestSharedText = 16 << 10;
-
-template <typename Number>
-void put(std::string& stream, Number number) {
-  stream.append(reinterpret_cast<const char*>(&number), sizeof number);
-}
 
 struct Draft {
   struct Buffer {
@@ -65,16 +66,16 @@ struct Draft {
     void copy_to(char* destination, nb::handle lease) const;
   };
 
-  std::string stream;
+  Stream stream;
   std::vector<Buffer> buffers;
-  std::vector<std::shared_ptr<Definition>> classes;
+  std::vector<std::shared_ptr<Definition>> definitions;
   nb::object refs;
   std::uint16_t flags = 0;
   std::uint32_t failed_step = 0;
 
   // Filled by Outbox::prepare().
   bool is_prepared = false;
-  bool keeps_classes = false;
+  bool keeps_definitions = false;
   nb::object body;
 
   std::size_t size() const {
@@ -94,7 +95,7 @@ struct Received {
   std::string small_body;
   nb::object spilled_body;
   std::vector<Buffer> buffers;
-  std::vector<std::shared_ptr<Definition>> classes;
+  std::vector<std::shared_ptr<Definition>> definitions;
 
   bool is_failure() const { return envelope.flags & kFailure; }
   std::string_view body() const {

@@ -74,6 +74,7 @@ BlockId Arena::allocate(std::uint64_t size, Claim claim) {
     chosen.committed = paged;
   }
   chosen.size = size;
+  chosen.was_lent = false;
   chosen.leases.store(1, std::memory_order_relaxed);
   shared_.leased_bytes.fetch_add(chosen.committed, std::memory_order_relaxed);
   return id;

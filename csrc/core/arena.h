@@ -8,7 +8,7 @@
 
 #include <atomic>
 
-#include "core/mapping.h"
+#include "core/alias.h"
 
 namespace asyncdag {
 
@@ -54,6 +54,7 @@ class Arena {
     std::atomic<std::uint32_t> keepers;  // Processes that hold it past the end of the graph.
     std::atomic<BlockId> next;
     std::uint32_t size_class;
+    bool was_lent;  // Its writer filled it in place, and wants nobody to copy it.
     std::uint64_t position;
     std::uint64_t committed;
     std::uint64_t size;
@@ -74,6 +75,10 @@ class Arena {
     return *reinterpret_cast<Block*>(table_.at(file_.get(), std::uint64_t{id} * sizeof(Block)));
   }
   char* data(BlockId id) { return data_.at(file_.get(), block(id).position); }
+  Alias::Range range_of(BlockId id) {
+    return {file_.get(), kDataOffset + block(id).position,
+            std::uint64_t{1} << block(id).size_class};
+  }
 
   // Gives the pages of every free block back to the kernel.
   void trim();

@@ -1,6 +1,7 @@
 // Copying payloads at the speed of memory.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -9,6 +10,19 @@
 #endif
 
 namespace asyncdag {
+
+// For sizes that are mostly so small that calling memcpy would be the larger part.
+inline void copy_inline(char* to, const char* from, std::size_t size) {
+  const auto both_ends = [&](std::size_t part) {
+    std::memcpy(to, from, part);
+    std::memcpy(to + size - part, from + size - part, part);
+  };
+  if (size < 4 || size > 16) {
+    std::copy_n(from, size, to);
+  } else {
+    size < 8 ? both_ends(4) : both_ends(8);
+  }
+}
 
 inline void copy_payload(char* to, const char* from, std::size_t size) {
 #if defined(__x86_64__)

@@ -2,7 +2,7 @@
 // without being decoded.
 //
 // A body is the codec's stream, then a BufferEntry for each buffer, the codec's own list of
-// classes, and a Trailer. All hosts run the same build, so numbers are in native byte order.
+// definitions, and a Trailer. All hosts run the same build, so numbers are in native byte order.
 #pragma once
 
 #include <cstring>
@@ -29,7 +29,7 @@ struct BufferEntry {
 
 struct Trailer {
   std::uint64_t tables_offset;
-  std::uint32_t buffers, classes;
+  std::uint32_t buffers, definitions;
 };
 
 class Cursor {

@@ -4,12 +4,12 @@ namespace asyncdag {
 
 namespace {
 
-// Past this, a new class travels with each message that uses it.
-constexpr std::size_t kMostClassesPerEdge = 1024;
+// Past this, a new definition travels with each message that uses it.
+constexpr std::size_t kMostDefinitionsPerEdge = 1024;
 // A smaller slice is copied, or keeping it would pin far more memory than it shows.
 constexpr std::size_t kLargestWasteFactor = 8;
 
-struct ClassEntry {
+struct DefinitionEntry {
   std::uint64_t token;
   std::uint32_t pickled_size;  // Zero if an earlier message defined it.
   std::uint32_t is_kept;
@@ -39,19 +39,26 @@ Outbox::Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spe
   for (const std::uint32_t seat : spec.readers) readers_.push_back(doorbells.of(seat));
 }
 
-bool Outbox::can_send_in_place(const Draft::Buffer& buffer) const {
+bool Outbox::keep_in_place(Draft::Buffer& buffer) const {
   if (!buffer.is_leased) return false;
-  const Lease& lease = Lease::of(buffer.owner);
+  Lease& lease = Lease::of(buffer.owner);
   if (buffer.size * kLargestWasteFactor < lease.size) return false;
-  const bool anyone_writes = lease.writable || (buffer.wants_writing && has_one_consumer_);
-  return !anyone_writes || (Py_REFCNT(buffer.owner.ptr()) == 1 &&
-                            memory_.arena().block(lease.block).leases.load() == 1);
+  if (!lease.writable && !(buffer.wants_writing && has_one_consumer_)) return true;
+  const bool is_sole_holder =
+      Py_REFCNT(buffer.owner.ptr()) == 1 && memory_.arena().block(lease.block).leases.load() == 1;
+  if (is_sole_holder && !(lease.alias && lease.alias->is_private())) return true;
+  nb::object frozen = memory_.freeze(lease, buffer.data, buffer.size);
+  if (!frozen) return false;
+  buffer.data = Lease::of(frozen).data + (buffer.data - lease.data);
+  buffer.owner = std::move(frozen);
+  buffer.wants_writing = false;
+  return true;
 }
 
 bool Outbox::prepare(Draft& draft, Claim claim) {
   if (draft.is_prepared) return true;
   for (Draft::Buffer& buffer : draft.buffers) {
-    if (can_send_in_place(buffer)) continue;
+    if (keep_in_place(buffer)) continue;
     nb::object block = memory_.allocate(buffer.size, claim);
     if (!block) return false;
     buffer.copy_to(Lease::of(block).data, block);
@@ -60,11 +67,11 @@ bool Outbox::prepare(Draft& draft, Claim claim) {
     buffer.is_leased = true;
   }
   const std::size_t stream_size = draft.stream.size();
-  if (!draft.buffers.empty() || !draft.classes.empty()) append_tables(draft);
+  if (!draft.buffers.empty() || !draft.definitions.empty()) append_tables(draft);
   if (draft.stream.size() > Slot::kBodyBytes) {
     draft.body = memory_.allocate(draft.stream.size(), claim);
     if (!draft.body) {
-      draft.stream.resize(stream_size);
+      draft.stream.shrink_to(stream_size);
       return false;
     }
     copy_bytes(Lease::of(draft.body).data, draft.stream.data(), draft.stream.size());
@@ -75,7 +82,7 @@ bool Outbox::prepare(Draft& draft, Claim claim) {
 
 void Outbox::snapshot(Draft& draft) const {
   for (Draft::Buffer& buffer : draft.buffers) {
-    if (can_send_in_place(buffer)) continue;
+    if (keep_in_place(buffer)) continue;
     nb::object copy = owned(PyBytes_FromStringAndSize(nullptr, buffer.size));
     buffer.copy_to(PyBytes_AS_STRING(copy.ptr()), nb::none());
     buffer.data = PyBytes_AS_STRING(copy.ptr());
@@ -86,20 +93,20 @@ void Outbox::snapshot(Draft& draft) const {
 
 void Outbox::append_tables(Draft& draft) const {
   const Trailer trailer{draft.stream.size(), static_cast<std::uint32_t>(draft.buffers.size()),
-                        static_cast<std::uint32_t>(draft.classes.size())};
+                        static_cast<std::uint32_t>(draft.definitions.size())};
   for (const Draft::Buffer& buffer : draft.buffers) {
     const Lease& lease = Lease::of(buffer.owner);
-    put(draft.stream, BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data), buffer.size,
-                                  lease.block, buffer.wants_writing && has_one_consumer_});
+    draft.stream.put(BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data), buffer.size,
+                                 lease.block, buffer.wants_writing && has_one_consumer_});
   }
-  draft.keeps_classes = classes_sent_.size() < kMostClassesPerEdge;
-  for (const auto& definition : draft.classes) {
-    const bool is_new = !classes_sent_.contains(definition->token);
+  draft.keeps_definitions = definitions_sent_.size() < kMostDefinitionsPerEdge;
+  for (const auto& definition : draft.definitions) {
+    const bool is_new = !definitions_sent_.contains(definition->token);
     const std::uint32_t size = is_new ? definition->pickled.size() : 0;
-    put(draft.stream, ClassEntry{definition->token, size, draft.keeps_classes});
-    draft.stream.append(definition->pickled, 0, size);
+    draft.stream.put(DefinitionEntry{definition->token, size, draft.keeps_definitions});
+    draft.stream.append(definition->pickled.data(), size);
   }
-  put(draft.stream, trailer);
+  draft.stream.put(trailer);
   draft.flags |= kHasTables;
 }
 
@@ -115,11 +122,12 @@ void Outbox::publish(Draft& draft, std::uint64_t execution) {
     std::memcpy(slot.body, &Lease::of(draft.body).block, sizeof(BlockId));
     hand_over(draft.body);
   } else {
-    size = draft.stream.copy(slot.body, Slot::kBodyBytes);
+    size = draft.stream.size();
+    std::memcpy(slot.body, draft.stream.data(), size);
   }
   for (Draft::Buffer& buffer : draft.buffers) hand_over(buffer.owner);
-  if (draft.keeps_classes) {
-    for (const auto& definition : draft.classes) classes_sent_.insert(definition->token);
+  if (draft.keeps_definitions) {
+    for (const auto& definition : draft.definitions) definitions_sent_.insert(definition->token);
   }
   slot.envelope = {execution, draft.failed_step, static_cast<std::uint16_t>(size), draft.flags};
   ring_.publish();
@@ -150,16 +158,16 @@ void Inbox::read_tables(Received& message) {
     if (entry.block == kNoBlock) continue;
     message.buffers.push_back({memory_.accept(entry.block, entry.writable), entry.offset});
   }
-  for (std::uint32_t i = 0; i < trailer.classes; ++i) {
-    const auto entry = cursor.take<ClassEntry>();
+  for (std::uint32_t i = 0; i < trailer.definitions; ++i) {
+    const auto entry = cursor.take<DefinitionEntry>();
     const char* pickled = cursor.skip(entry.pickled_size);
-    if (const auto known = classes_.find(entry.token); known != classes_.end()) {
-      message.classes.push_back(known->second);
+    if (const auto known = definitions_.find(entry.token); known != definitions_.end()) {
+      message.definitions.push_back(known->second);
       continue;
     }
-    message.classes.push_back(std::make_shared<Definition>(
+    message.definitions.push_back(std::make_shared<Definition>(
         Definition{entry.token, std::string(pickled, entry.pickled_size), {}}));
-    if (entry.is_kept) classes_.emplace(entry.token, message.classes.back());
+    if (entry.is_kept) definitions_.emplace(entry.token, message.definitions.back());
   }
 }
 

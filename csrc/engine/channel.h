@@ -47,7 +47,8 @@ class Outbox {
   void publish(Draft& draft, std::uint64_t execution);
 
  private:
-  bool can_send_in_place(const Draft::Buffer& buffer) const;
+  // Whether the buffer can go without a copy. If so, nothing can change it from here on.
+  bool keep_in_place(Draft::Buffer& buffer) const;
   void append_tables(Draft& draft) const;
 
   Memory& memory_;
@@ -57,7 +58,7 @@ class Outbox {
   bool has_one_consumer_;
   nb::object landing_;
   std::uint64_t bytes_sent_ = 0;
-  std::unordered_set<std::uint64_t> classes_sent_;
+  std::unordered_set<std::uint64_t> definitions_sent_;
 };
 
 class Inbox {
@@ -73,7 +74,7 @@ class Inbox {
 
   Memory& memory_;
   Ring ring_;
-  std::unordered_map<std::uint64_t, std::shared_ptr<Definition>> classes_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Definition>> definitions_;
 };
 
 }  // namespace asyncdag

@@ -2,6 +2,12 @@
 
 namespace asyncdag {
 
+namespace {
+
+std::uint64_t programs_made = 0, last_program_run = 0;
+
+}  // namespace
+
 Program::Program(std::shared_ptr<Memory> memory,
                  const std::unordered_map<std::uint32_t, int>& eventfds, ProgramSpec spec,
                  std::uint64_t first_execution, std::shared_ptr<ActorLock> lock, bool can_suspend,
@@ -16,6 +22,7 @@ Program::Program(std::shared_ptr<Memory> memory,
       deferred_types_(std::move(spec.deferred_types)),
       stops_on_error_(spec.stops_on_error),
       can_suspend_(can_suspend),
+      number_(++programs_made),
       undelivered_(steps_.size()),
       busy_(steps_.size()) {
   if (nb::object listener = events_.attr("span_listener"); !listener.is_none())
@@ -82,8 +89,13 @@ bool Program::gather() {
   return true;
 }
 
+void Program::take_over() {
+  if (std::exchange(last_program_run, number_) != number_) call(events_.attr("take_over"));
+}
+
 void Program::run_step(HeldLock& held) {
   try {
+    take_over();
     if (const Register* failure = load_arguments()) {
       pass_on(parcel_, *failure);
       return finish_step();
@@ -207,7 +219,9 @@ void Program::defer(nb::handle result) {
       step().results, [](const auto& where) { return where.target.has_value(); });
   phase_ = is_read_here ? Phase::kAwaitingDeferred : Phase::kSending;
   ++undelivered_[parcel_.step_index];
-  Parcel parcel{parcel_.step_index, parcel_.execution, std::exchange(parcel_.outgoing, {}), 0};
+  // This takes the messages, and leaves the place in the program as it is.
+  Parcel parcel = std::move(parcel_);
+  parcel.starving_since = 0;
   call(events_.attr("defer"), nb::int_(step().id), nb::cast(std::move(parcel)), result);
 }
 

@@ -51,6 +51,9 @@ struct Parcel {
     Draft draft;
   };
 
+  Parcel() = default;
+  Parcel(Parcel&&) = default;
+
   std::size_t step_index = 0;
   std::uint64_t execution = 0;
   std::vector<Outgoing> outgoing;
@@ -123,6 +126,7 @@ class Program {
   void record(SpanKind kind);
   void end_call();
   bool gather();
+  void take_over();
   void run_step(HeldLock& held);
   const Register* load_arguments();
   PyObject* call_method();
@@ -153,6 +157,7 @@ class Program {
   std::shared_ptr<ActorLock> lock_;
   nb::object events_, coroutine_, deferred_types_;
   const bool stops_on_error_, can_suspend_;
+  const std::uint64_t number_;
 
   // The current step's. It also says which step and execution that is.
   Parcel parcel_;

@@ -13,28 +13,43 @@ RAY_REDUCERS: dict[type, Callable[[Any], Any]] = private(ray.cloudpickle, "Pickl
 CUSTOM_REDUCERS = (RAY_REDUCERS, copyreg.dispatch_table)
 
 
-def refs_pickled_by(dump: Callable[[Any], object], value: object) -> list[Any]:
-    """Call dump(value), and return an ObjectRef for each ref and actor handle that it pickled.
+def is_rays_arrow_reducer(reducer: object) -> bool:
+    return getattr(reducer, "__module__", None) == "ray._private.arrow_serialization"
+
+
+class RefCollector:
+    """Notes each ObjectRef and actor handle that this thread pickles, until `finish`.
 
     Outside this mode Ray pins such refs for the life of the process.
     """
-    worker = global_worker()
-    if not worker.connected:
-        dump(value)
-        return []
-    context = worker.get_serialization_context()
-    was_in_band = context.is_in_band_serialization()
-    outer_refs = context.get_and_clear_contained_object_refs()
+
+    def __init__(self) -> None:
+        worker = global_worker()
+        context = self._context = worker.get_serialization_context() if worker.connected else None
+        if context is not None:
+            self._was_in_band = context.is_in_band_serialization()
+            self._outer_refs = context.get_and_clear_contained_object_refs()
+            context.set_in_band_serialization()
+
+    def finish(self) -> list[Any]:
+        if (context := self._context) is None:
+            return []
+        refs = context.get_and_clear_contained_object_refs()
+        for ref in self._outer_refs:
+            context.add_contained_object_ref(ref, allow_out_of_band_serialization=True)
+        if not self._was_in_band:
+            context.set_out_of_band_serialization()
+        return list(refs)
+
+
+def refs_pickled_by(dump: Callable[[Any], object], value: object) -> list[Any]:
+    """Call dump(value), and return an ObjectRef for each ref and actor handle that it pickled."""
+    collector = RefCollector()
     try:
-        context.set_in_band_serialization()
         dump(value)
     finally:
-        refs = context.get_and_clear_contained_object_refs()
-        for ref in outer_refs:
-            context.add_contained_object_ref(ref, allow_out_of_band_serialization=True)
-        if not was_in_band:
-            context.set_out_of_band_serialization()
-    return list(refs)
+        refs = collector.finish()
+    return refs
 
 
 def register_ray_reducers() -> None:

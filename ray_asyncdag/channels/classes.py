@@ -63,10 +63,10 @@ def _is_written_in_python(cls: type) -> bool:
     return all("__slots__" in vars(base) or base.__dictoffset__ for base in cls.__mro__[:-1])
 
 
-def dump(cls: type) -> bytes | None:
-    """None if the class holds ObjectRefs, whose life is tied to one message."""
+def dump(value: object) -> bytes | None:
+    """A class or other global. None if it holds ObjectRefs, whose life is tied to one message."""
     file = io.BytesIO()
-    refs = serialization.refs_pickled_by(ray.cloudpickle.Pickler(file).dump, cls)
+    refs = serialization.refs_pickled_by(ray.cloudpickle.Pickler(file).dump, value)
     return None if refs else file.getvalue()
 
 

@@ -5,7 +5,7 @@ import types
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import serialization
-from ray_asyncdag.channels import classes, pickling, tensors
+from ray_asyncdag.channels import arrow, classes, pickling, reducing, tensors
 from ray_asyncdag.errors import GraphMemoryError
 
 
@@ -19,11 +19,14 @@ def _refuse_dropped() -> None:
 
 @functools.cache
 def set_up() -> None:
+    serialization.register_ray_reducers()
     hooks = types.SimpleNamespace(
-        custom_reducers=serialization.CUSTOM_REDUCERS,
+        custom_reducers=(arrow.reducers(), *serialization.CUSTOM_REDUCERS),
         describe_class=classes.describe,
-        dump_class=classes.dump,
-        load_class=classes.load,
+        dump_definition=classes.dump,
+        load_definition=classes.load,
+        begin_reducing=reducing.Reducing,
+        fill_reduced=reducing.fill,
         dump_value=pickling.dump,
         load_value=pickling.load,
         describe_tensor=tensors.describe,
@@ -32,4 +35,3 @@ def set_up() -> None:
         refuse_dropped=_refuse_dropped,
     )
     _native.set_codec_hooks(hooks)
-    serialization.register_ray_reducers()

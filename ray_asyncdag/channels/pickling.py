@@ -1,4 +1,4 @@
-"""Pickles a value that the native codec cannot write, as Ray would.
+"""Pickles what the native codec cannot write, such as a value that is nested very deeply.
 
 Classes, arrays and tensors inside it are attached to the pickle and still take the native path.
 """

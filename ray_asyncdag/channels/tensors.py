@@ -42,7 +42,7 @@ def describe(tensor: "torch.Tensor", landing: str | None) -> tuple[Form, int, in
         device = "cpu" if tensor.is_cpu else str(tensor.device)
     else:
         device = tensor.device.type if landing == "default" else landing
-    strides = tensor.stride() if is_dense else _row_major_strides(tensor.shape)
+    strides = tensor.stride() if is_dense else row_major_strides(tensor.shape)
     requires_grad = tensor.requires_grad and landing is None
     form = dtype_name(tensor), (*tensor.shape,), strides, requires_grad, device
     is_in_place = is_dense and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
@@ -61,14 +61,14 @@ def _is_dense(tensor: "torch.Tensor") -> bool:
     return True
 
 
-def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1]
     for size in reversed(shape[1:]):
         strides.append(strides[-1] * size)
     return tuple(reversed(strides))
 
 
-def _over(
+def over(
     buffer: Any, dtype: "torch.dtype", shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> "torch.Tensor":
     import torch
@@ -95,8 +95,8 @@ def gather(tensor: "torch.Tensor", address: int, lease: _native.Lease | None) ->
 
 
 def _gathered(tensor: "torch.Tensor", buffer: Any) -> "torch.Tensor":
-    strides = tensor.stride() if _is_dense(tensor) else _row_major_strides(tensor.shape)
-    return _over(buffer, tensor.dtype, tensor.shape, strides).copy_(tensor.detach())
+    strides = tensor.stride() if _is_dense(tensor) else row_major_strides(tensor.shape)
+    return over(buffer, tensor.dtype, tensor.shape, strides).copy_(tensor.detach())
 
 
 def load(form: Form, address: int, view: memoryview | None) -> "torch.Tensor":
@@ -107,9 +107,12 @@ def load(form: Form, address: int, view: memoryview | None) -> "torch.Tensor":
     dtype = getattr(torch, name)
     if view is not None and device != "cpu":
         pinning.pin(view.obj)
-        tensor = _over(_bytes_at(address, len(view)), dtype, shape, strides).to(_device(device))
+        tensor = over(_bytes_at(address, len(view)), dtype, shape, strides).to(_device(device))
     elif view is not None and not view.readonly:
-        tensor = _over(view, dtype, shape, strides)
+        tensor = over(view, dtype, shape, strides)
+    elif view is not None and (private := _native.private_view(view.obj, address)):
+        lease, start = private
+        tensor = over(memoryview(lease)[start : start + len(view)], dtype, shape, strides)  # type: ignore[arg-type]
     else:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)

@@ -18,7 +18,7 @@ def guard() -> None:
 
 
 def _before() -> None:
-    _forking.leases = _native.leases_in_process()
+    _forking.leases = _native.prepare_for_fork()
     _forking.pipe = os.pipe() if _forking.leases else None
 
 

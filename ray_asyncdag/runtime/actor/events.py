@@ -1,11 +1,13 @@
 """The slow paths that a native program calls back into."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
+from ray_asyncdag.channels import loans
 from ray_asyncdag.errors import GraphMemoryError, TransferError
 from ray_asyncdag.runtime import failures
 from ray_asyncdag.runtime.actor import profilers
@@ -34,6 +36,10 @@ class ProgramEvents:
 
     def _name_of(self, step: int) -> str:
         return f"{self._actor_name}.{self._steps[step].method}"
+
+    def take_over(self) -> None:
+        """Runs before a step, unless the last step in this process was of the same graph."""
+        loans.lender.set(weakref.ref(self._memory))
 
     def split_returns(self, step: int, result: Any) -> tuple[Any, ...]:
         expected = self._steps[step].num_returns
@@ -86,4 +92,9 @@ class ProgramEvents:
     def surrender_refs(self) -> list[HeldRefs]:
         with self._refs_lock:
             held, self._held_refs = self._held_refs, []
-        return held
+        # Equal refs become one object, which Ray then serializes once.
+        same: dict[Any, Any] = {}
+        return [
+            (execution, edge, [same.setdefault(ref, ref) for ref in refs])
+            for execution, edge, refs in held
+        ]

@@ -11,6 +11,7 @@ import ray
 from ray.dag import DAGNode
 
 from ray_asyncdag import _native
+from ray_asyncdag.channels import loans
 from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.observe import drawing, explain, stats
 from ray_asyncdag.observe.stats import GraphStats
@@ -126,6 +127,15 @@ class CompiledDAG:
     ) -> AsyncIterator[Any]:
         """Like `map`, for `async for`."""
         return mapping.map_items_async(self, items, progress)
+
+    def empty(self, shape: int | Iterable[int], dtype: Any = float) -> Any:
+        """Like `numpy.empty`, or `torch.empty` for a torch dtype, but sending it copies nothing.
+
+        As with any argument, what is written to it after `execute` never reaches that execution.
+        """
+        self._live.raise_if_closed()
+        self._live.driver.drain()
+        return loans.empty_in(self._live.memory, shape, dtype)
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait until every execution submitted so far has run all its methods."""

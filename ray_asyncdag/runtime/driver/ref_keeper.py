@@ -2,12 +2,14 @@
 
 Ray learns of a borrower only through the arguments and results of its own calls. So the driver
 collects each message's refs from the writer, and once the execution has run it passes them to
-each reader in an empty call. All of this happens on the supervisor, off the hot path.
+each reader in an empty call. All of this happens on the supervisor, off the hot path, and in
+batches, since one such call costs as much as twenty executions.
 """
 
 import asyncio
 import contextlib
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import Coroutine
 from typing import Any
 
@@ -22,6 +24,7 @@ from ray_asyncdag.runtime.background import call_on, cancel_all
 from ray_asyncdag.runtime.driver.listener import Listener
 
 _CLOSING_SECONDS = 2
+_BATCH_SECONDS = 0.025
 
 
 class RefKeeper:
@@ -37,10 +40,16 @@ class RefKeeper:
         self._driver = driver
         self._listener = listener
         self._tasks: set[asyncio.Task[None]] = set()
+        self._own: deque[HeldRefs] = deque()
+        self._is_own_due = False
+        self._next_batch: dict[int, float] = defaultdict(float)
 
     def hold(self, held: HeldRefs) -> None:
         """For the driver's own messages. Any thread may call this."""
-        call_on(self._listener.loop, lambda: self._start(self._pass_on([held])))
+        self._own.append(held)
+        if not self._is_own_due:
+            self._is_own_due = True
+            call_on(self._listener.loop, lambda: self._start(self._pass_on_own()))
 
     def collect_from(self, seat: int, session_id: str) -> None:
         self._start(self._collect(seat, session_id))
@@ -55,7 +64,20 @@ class RefKeeper:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    async def _until_next_batch(self, writer: int) -> None:
+        await asyncio.sleep(self._next_batch[writer] - time.monotonic())
+        self._next_batch[writer] = time.monotonic() + _BATCH_SECONDS
+
+    async def _pass_on_own(self) -> None:
+        try:
+            await self._until_next_batch(DRIVER)
+        finally:
+            self._is_own_due = False
+        if held := [self._own.popleft() for _ in range(len(self._own))]:
+            await self._pass_on(held)
+
     async def _collect(self, seat: int, session_id: str) -> None:
+        await self._until_next_batch(seat)
         # An actor's death is noticed and reported elsewhere.
         with contextlib.suppress(RayError):
             handle = self._handles[seat]
@@ -65,15 +87,15 @@ class RefKeeper:
     async def _pass_on(self, held: list[HeldRefs]) -> None:
         last = max(execution for execution, _, _ in held)
         await self._listener.until(lambda: self._driver.retired > last)
-        for_actors: dict[int, list[Any]] = defaultdict(list)
+        for_actors: dict[int, set[Any]] = defaultdict(set)
         for execution, edge, refs in held:
             for seat in self._plan.edges[edge].readers:
                 if seat == DRIVER:
                     self._driver.keep_with(execution, refs)
                 else:
-                    for_actors[seat] += refs
+                    for_actors[seat].update(refs)
         calls = [
-            actors.call_at_once(self._handles[seat], membership.borrow_refs, refs)
+            actors.call_at_once(self._handles[seat], membership.borrow_refs, list(refs))
             for seat, refs in for_actors.items()
         ]
         await asyncio.gather(*calls, return_exceptions=True)

@@ -1,0 +1,64 @@
+// Writes a value into a Draft, several times faster than pickle and with pickle's meaning.
+#pragma once
+
+#include "codec/memo.h"
+#include "codec/message.h"
+
+namespace asyncdag {
+
+// Methods that return bool give false for a value that only pickle itself can write.
+class Encoder {
+ public:
+  Encoder(Memory& memory, nb::handle landing, Draft& draft)
+      : memory_(memory), landing_(landing), draft_(draft), stream_(draft.stream) {}
+
+  bool whole(nb::handle value);
+  void pickled(nb::handle value);
+
+ private:
+  static constexpr int kDeepest = 150;
+
+  struct ClassUse {
+    std::shared_ptr<KnownClass> known;
+    Layout layout;
+    std::optional<std::uint32_t> index;
+  };
+
+  // Plain data: encoder.cpp.
+  bool item(PyObject* value, Tag text_tag = Tag::kStr);  // Inline, for the loops over items.
+  bool part(nb::handle value, Tag text_tag = Tag::kStr);
+  bool remembered(PyObject* value, Tag text_tag);
+  bool contents(PyObject* value, Tag text_tag, std::uint32_t index);
+  bool tag(Tag tag) { return stream_.put(tag), true; }
+  void length(std::uint64_t size);
+  void integer(PyObject* value);
+  void payload(const char* data, std::size_t size, nb::handle owner, std::size_t smallest_shared,
+               bool wants_writing = false);
+  void text(PyObject* value, Tag text_tag);
+  bool raw_buffer(nb::handle exporter, Tag buffer_tag, std::size_t smallest_shared);
+  bool is_array(PyObject* value) const;
+  bool sequence(PyObject* value);
+  bool mapping(PyObject* dict, Tag key_tag);
+  void keep_refs(nb::object refs);
+
+  // Everything else: objects.cpp.
+  bool object(PyObject* value, std::uint32_t index);
+  ClassUse& use_of(PyTypeObject* type);
+  bool class_index(PyTypeObject* type);
+  bool global(std::shared_ptr<Definition> definition);
+  bool attributes(PyObject* value, PyTypeObject* type);
+  bool tensor(PyObject* value, nb::handle description);
+  bool reduced(PyObject* value, std::uint32_t index);
+  nb::object recipe_for(PyObject* value);
+
+  Memory& memory_;
+  nb::handle landing_;
+  Draft& draft_;
+  Stream& stream_;
+  Memo memo_;
+  tsl::robin_map<PyTypeObject*, ClassUse, AddressHash> classes_;
+  nb::object reducing_;  // A Reducing (ray_asyncdag/channels/reducing.py), once a reducer has run.
+  int depth_ = 0;
+};
+
+}  // namespace asyncdag
