@@ -11,7 +11,7 @@ import ray
 from ray.dag import InputNode
 
 from benchmarks import timing
-from benchmarks.engines import OURS, RAY, compile_on
+from benchmarks.engines import compile_on
 
 TIMER_SECONDS = 0.002
 SLOW_METHOD_SECONDS = 0.05
@@ -114,9 +114,9 @@ async def run_engine(engine: str) -> None:
         graph.teardown()
 
 
-async def main(address: str, *engines: str) -> None:
+async def main(address: str, _seconds: str, *engines: str) -> None:
     ray.init(address, log_to_driver=False, logging_level="error")
-    for engine in engines or (OURS, RAY):
+    for engine in engines:
         await run_engine(engine)
 
 
