@@ -78,6 +78,8 @@ bool Encoder::remembered(PyObject* value, Tag text_tag) {
       (PyUnicode_CheckExact(value) || PyBytes_CheckExact(value) || is_array(value))) {
     return contents(value, text_tag, 0);
   }
+  // Only its items can matter.
+  if (PyTuple_CheckExact(value) && Py_REFCNT(value) == 1) return unremembered(value);
   const std::uint32_t index = memo_.size();
   if (const std::optional<std::uint32_t> earlier = memo_.meet(value)) {
     return stream_.put(Tag::kSeenBefore, *earlier), memo_.is_built(*earlier);
@@ -88,6 +90,15 @@ bool Encoder::remembered(PyObject* value, Tag text_tag) {
   stream_.data()[start] |= kRemember;
   memo_.mark_built(index);
   return true;
+}
+
+// For a list, tuple or dict.
+bool Encoder::unremembered(PyObject* container) {
+  const nb::object held = nb::borrow(container);
+  const bool is_dict = PyDict_CheckExact(container);
+  tag(is_dict ? Tag::kDict : PyList_CheckExact(container) ? Tag::kList : Tag::kTuple);
+  if (++depth_ > kDeepest) return false;
+  return (is_dict ? mapping(container, Tag::kStr) : sequence(container)) && (--depth_, true);
 }
 
 bool Encoder::contents(PyObject* value, Tag text_tag, std::uint32_t index) {

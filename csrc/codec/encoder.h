@@ -28,6 +28,7 @@ class Encoder {
   bool item(PyObject* value, Tag text_tag = Tag::kStr);  // Inline, for the loops over items.
   bool part(nb::handle value, Tag text_tag = Tag::kStr);
   bool remembered(PyObject* value, Tag text_tag);
+  bool unremembered(PyObject* container);
   bool contents(PyObject* value, Tag text_tag, std::uint32_t index);
   bool tag(Tag tag) { return stream_.put(tag), true; }
   void length(std::uint64_t size);

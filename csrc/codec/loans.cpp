@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kSmallestFrozen = 1 << 20;
 // From here on malloc always gives fresh pages, so a copy costs as much as writing to a view.
 constexpr std::size_t kSmallestViewOfAnyBlock = 32 << 20;
-// Each takes three of the 65,530 mappings that Linux allows a process by default.
+// Each takes up to five of the 65,530 mappings that Linux allows a process by default.
 constexpr std::size_t kMostAliases = 4096, kMostSpareAliases = 64;
 
 }  // namespace
@@ -44,7 +44,7 @@ nb::object Memory::freeze(Lease& lease, const char* data, std::size_t size) {
   if (alias->is_private()) {
     if (!alias->is_unwritten(data, size)) return {};
   } else {
-    keep_spare(lease.block, alias->make_private_keeping_tables());
+    alias->make_private();
     if (!alias->is_private()) return {};
   }
   arena().add_leases(lease.block, 1);
@@ -58,7 +58,7 @@ void Memory::end_loans() {
 }
 
 void Memory::keep_spare(BlockId block, std::unique_ptr<Alias> alias) {
-  if (!alias || alias->is_private() || has_left_) return;
+  if (has_left_ || !alias->recycle()) return;
   if (spare_aliases_.size() == kMostSpareAliases) spare_aliases_.erase(spare_aliases_.begin());
   spare_aliases_[block] = std::move(alias);
 }

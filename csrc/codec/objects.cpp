@@ -100,9 +100,15 @@ bool Encoder::reduced(PyObject* value, std::uint32_t index) {
   while (end > 2 && PyTuple_GET_ITEM(recipe.ptr(), end - 1) == Py_None) --end;
   length(end - 2);
   for (Py_ssize_t i = 2; i < end; ++i) {
-    nb::object given = recipe[i];
-    if ((i == 3 || i == 4) && !given.is_none()) given = owned(PySequence_List(given.ptr()));
-    if (!part(given)) return false;
+    PyObject* given = PyTuple_GET_ITEM(recipe.ptr(), i);
+    const bool is_iterator = (i == 3 || i == 4) && given != Py_None;
+    // Keeping what the reducer has just made would only bring on the garbage collector.
+    const bool is_fresh =
+        PyDict_CheckExact(given) && Py_REFCNT(given) == 1 && Py_REFCNT(recipe.ptr()) == 1;
+    const bool is_written = is_iterator ? unremembered(owned(PySequence_List(given)).ptr())
+                            : is_fresh  ? unremembered(given)
+                                        : part(given);
+    if (!is_written) return false;
   }
   return end <= 6;
 }

@@ -4,6 +4,8 @@
 // can: whatever is written through it lands on a copy of the page.
 #pragma once
 
+#include <sys/syscall.h>
+
 #include <algorithm>
 #include <memory>
 
@@ -21,30 +23,36 @@ class Alias {
 
   // Null if the process can map no more.
   static std::unique_ptr<Alias> map(Range range, bool is_private) {
-    std::unique_ptr<Alias> alias = reserve(range);
-    return alias && alias->map_in_place(is_private) ? std::move(alias) : nullptr;
+    constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* reserved = mmap(nullptr, reserved_bytes(range), PROT_NONE, kFlags, -1, 0);
+    if (reserved == MAP_FAILED) return nullptr;
+    std::unique_ptr<Alias> alias(new Alias(range, static_cast<char*>(reserved)));
+    return alias->map_in_place(is_private) ? std::move(alias) : nullptr;
   }
   Alias(const Alias&) = delete;
-  ~Alias() { munmap(reserved_, range_.size + kTableSpan); }
+  ~Alias() { munmap(reserved_, reserved_bytes(range_)); }
 
   char* data() const { return data_; }
   bool is_private() const { return is_private_; }
 
-  // Keeps its address and contents. Returns a shared alias that has taken over its page tables, or
-  // null: building them again would cost more than copying the block.
-  std::unique_ptr<Alias> make_private_keeping_tables() {
-    constexpr int kDontUnmap = 4;  // For shared memory since Linux 5.13.
-    std::unique_ptr<Alias> heir = reserve(range_);
-    constexpr int kFlags = MREMAP_MAYMOVE | MREMAP_FIXED | kDontUnmap;
-    if (heir && mremap(data_, range_.size, range_.size, kFlags, heir->data_) == MAP_FAILED) {
-      heir.reset();
-    }
-    make_private();
-    return heir;
-  }
-  // If the kernel refuses, it stays shared.
+  // Keeps its address and contents. If the kernel refuses, it stays shared.
   void make_private() {
-    if (!is_private_ && !map_in_place(true)) map_in_place(false);
+    if (is_private_) return;
+    // The page tables are set aside, because building them again costs more than a copy.
+    static const bool is_possible = can_move_shared_tables();
+    has_tables_aside_ = is_possible && mremap(data_, range_.size, range_.size,
+                                              kMoveTables | MREMAP_FIXED, aside_) != MAP_FAILED;
+    if (!map_in_place(true)) map_in_place(false);
+  }
+
+  // Call once nothing points into it. Returns whether it is shared again, perhaps at a new address.
+  bool recycle() {
+    if (is_private_ && std::exchange(has_tables_aside_, false)) {
+      madvise(data_, range_.size, MADV_DONTNEED);
+      std::swap(data_, aside_);
+      is_private_ = false;
+    }
+    return !is_private_;
   }
 
   // Whether these bytes of a private alias are certainly still the block's own.
@@ -69,18 +77,27 @@ class Alias {
   // The memory under one page table. The kernel moves whole tables between aligned addresses.
   static inline const std::uint64_t kTableSpan = kPageBytes * (kPageBytes / sizeof(void*));
 
+  static constexpr int kMoveTables = MREMAP_MAYMOVE | 4;  // MREMAP_DONTUNMAP
+
+  // Before Linux 5.13 a move to a fixed place fails, but only after it has unmapped that place.
+  static bool can_move_shared_tables() {
+    void* page = mmap(nullptr, kPageBytes, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (page == MAP_FAILED) return false;
+    const long moved = syscall(SYS_mremap, page, kPageBytes, kPageBytes, kMoveTables, 0);
+    munmap(page, kPageBytes);
+    return moved != -1 && munmap(reinterpret_cast<void*>(moved), kPageBytes) == 0;
+  }
+
+  static std::uint64_t reserved_bytes(Range range) {
+    return 2 * round_up(range.size, kTableSpan) + kTableSpan;
+  }
+
   Alias(Range range, char* reserved)
       : range_(range),
         reserved_(reserved),
         data_(reinterpret_cast<char*>(
-            round_up(reinterpret_cast<std::uintptr_t>(reserved), kTableSpan))) {}
-
-  static std::unique_ptr<Alias> reserve(Range range) {
-    constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    void* reserved = mmap(nullptr, range.size + kTableSpan, PROT_NONE, kFlags, -1, 0);
-    if (reserved == MAP_FAILED) return nullptr;
-    return std::unique_ptr<Alias>(new Alias(range, static_cast<char*>(reserved)));
-  }
+            round_up(reinterpret_cast<std::uintptr_t>(reserved), kTableSpan))),
+        aside_(data_ + round_up(range.size, kTableSpan)) {}
 
   bool map_in_place(bool is_private) {
     const int flags = (is_private ? MAP_PRIVATE : MAP_SHARED) | MAP_FIXED | MAP_NORESERVE;
@@ -93,8 +110,8 @@ class Alias {
   }
 
   Range range_;
-  char *reserved_, *data_;
-  bool is_private_ = false;
+  char *reserved_, *data_, *aside_;
+  bool is_private_ = false, has_tables_aside_ = false;
 };
 
 }  // namespace asyncdag

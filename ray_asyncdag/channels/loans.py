@@ -4,8 +4,6 @@ csrc/codec/loans.cpp keeps later writes away from readers.
 """
 
 import contextvars
-import math
-import operator
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,10 +29,19 @@ def empty(shape: int | Iterable[int], dtype: Any = float) -> Any:
 
 
 def empty_in(memory: _native.Memory | None, shape: Any, dtype: Any) -> Any:
-    shape = _checked_shape(shape)
+    count = 1
+    for size in (shape := shape if type(shape) is tuple else _as_tuple(shape)):
+        if not hasattr(size, "__index__"):
+            raise TypeError(
+                f"The shape must be an integer or a tuple of integers, but it has {size!r}. "
+                "Write it like empty((2, 3), dtype)."
+            )
+        if size < 0:
+            raise ValueError(f"The shape must have no negative size, but it is {shape}.")
+        count *= int(size)
     torch: Any = sys.modules.get("torch")
-    if type(dtype) is getattr(torch, "dtype", None):
-        if (lease := _borrow(memory, shape, dtype.itemsize)) is None:
+    if torch is not None and type(dtype) is torch.dtype:
+        if (lease := _borrow(memory, count * dtype.itemsize)) is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return tensors.over(lease, dtype, shape, tensors.row_major_strides(shape))
 
@@ -46,22 +53,12 @@ def empty_in(memory: _native.Memory | None, shape: Any, dtype: Any) -> Any:
             f"empty() cannot make an array of {dtype}, whose items lie outside the array. "
             "Choose a dtype of fixed size, or use numpy.empty."
         )
-    return numpy.ndarray(shape, dtype, buffer=_borrow(memory, shape, dtype.itemsize))
+    return numpy.ndarray(shape, dtype, _borrow(memory, count * dtype.itemsize))
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
-    try:
-        sizes = tuple(map(operator.index, shape if hasattr(shape, "__iter__") else [shape]))
-    except TypeError:
-        raise TypeError(
-            f"The shape must be an integer or a tuple of integers, not {shape!r}. "
-            "Write it like empty((2, 3), dtype)."
-        ) from None
-    if min(sizes, default=0) < 0:
-        raise ValueError(f"The shape must have no negative size, but it is {sizes}.")
-    return sizes
+def _as_tuple(shape: Any) -> tuple[Any, ...]:
+    return tuple(shape) if hasattr(shape, "__iter__") else (shape,)
 
 
-def _borrow(memory: _native.Memory | None, shape: tuple[int, ...], item_bytes: int) -> Any:
-    size = math.prod(shape) * item_bytes
+def _borrow(memory: _native.Memory | None, size: int) -> Any:
     return memory.lend(size) if memory and _SMALLEST_BYTES <= size <= memory.limit else None

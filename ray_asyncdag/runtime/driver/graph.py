@@ -134,7 +134,6 @@ class CompiledDAG:
         As with any argument, what is written to it after `execute` never reaches that execution.
         """
         self._live.raise_if_closed()
-        self._live.driver.drain()
         return loans.empty_in(self._live.memory, shape, dtype)
 
     def drain(self, timeout: float | None = None) -> None:
