@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import ray
 from ray.dag import DAGNode, InputNode, MultiOutputNode
 
@@ -49,6 +50,11 @@ def _start(count: int) -> list[Any]:
     ray.get([actor.echo.remote(0) for actor in actors])
     time.sleep(timing.SETTLE_SECONDS)
     return actors
+
+
+def _warm_object_store() -> None:
+    """Its pages are slow when first used, which would count against whoever goes first."""
+    ray.get([ray.put(np.ones(_LARGEST_BYTES // 8)) for _ in range(20)])
 
 
 def _chain(actors: list[Any], method: str = "echo") -> DAGNode:
@@ -193,7 +199,7 @@ def life(engine: str) -> Cases:
         return perf_counter() - compiled if part == "teardown" else compiled - began
 
     actors = _start(2)
-    for nodes in (2, 50):
+    for nodes in (2, 10):
         for part in ("compile and first result", "teardown"):
             yield f"{part}, {nodes} nodes", functools.partial(cycle, nodes, part), None
 
@@ -222,6 +228,7 @@ async def _time(run: Callable[[], Any], expected: Any, times: list[float], until
 
 async def main(address: str, suite: str, seconds: str, *engines: str) -> None:
     ray.init(address, log_to_driver=False, logging_level="error")
+    _warm_object_store()
     for engine in engines:
         for case, run, expected in SUITES[suite](engine):
             rounds = functools.partial(_time, run, expected)

@@ -244,6 +244,7 @@ void bind_actor(nb::module_& module) {
       .def_prop_ro("eventfd", [](Program& self) { return self.bell().eventfd(); })
       .def_prop_ro("is_over", nb::overload_cast<>(&Program::is_over, nb::const_))
       .def_prop_ro("is_in_method", &Program::is_in_method);
+  module.attr("MEMORY_RETRY_SECONDS") = static_cast<double>(kMemoryRetry) / kSecond;
   module.def("serve_on_thread", serve_on_thread);
 }
 

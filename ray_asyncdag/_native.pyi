@@ -9,6 +9,7 @@ from ray_asyncdag.runtime.driver.events import DriverEvents
 from ray_asyncdag.runtime.specs import DriverSpec, GatewaySpec, OutboxSpec, ProgramSpec, Shape
 
 FILE_BYTES: int
+MEMORY_RETRY_SECONDS: float
 NO_VALUE: object
 
 @final

@@ -1,7 +1,9 @@
 import os
 
+import numpy as np
 import pytest
 import ray
+import torch
 from ray.dag import InputNode, MultiOutputNode
 
 from ray_asyncdag import WorkerGroup
@@ -33,6 +35,9 @@ def test_ranks_calls_slices_and_graphs(cluster, compiled):
             "worker_index": 2,
         }
         assert ray.get(group[1:3].execute_async(os.getenv, "RANK")) == ["1", "2"]
+        large = {"weights": np.ones(50_000), "sparse": torch.eye(2).to_sparse()}
+        total = group.execute(lambda state, more: state["weights"].sum() + more, large, ray.put(1))
+        assert total == [50_001] * 4
         with pytest.raises(ValueError, match="worker_index"):
             group.execute_single(4, int)
 

@@ -33,9 +33,9 @@ class Wire {
   }
   bool has_unsent() const { return !pieces_.empty(); }
 
-  // Sends what the socket takes at once, and returns whether that was anything.
-  bool flush() {
-    if (pieces_.empty()) return false;
+  // Sends what the socket takes at once.
+  void flush() {
+    if (pieces_.empty()) return;
     iovec parts[kMostParts];
     msghdr message{};
     message.msg_iov = parts;
@@ -50,7 +50,6 @@ class Wire {
       sent_ -= pieces_.front().bytes().size();
       pieces_.pop_front();
     }
-    return count > 0;
   }
 
   // Names where the next bytes go. Null discards them.

@@ -8,8 +8,6 @@ namespace asyncdag {
 
 namespace {
 
-// Nobody rings when memory comes free, so a program that needs some looks again this often.
-constexpr Nanos kMemoryRetry = kMillisecond;
 constexpr Nanos kLongestSleep = 3600 * kSecond;
 
 struct Watched {

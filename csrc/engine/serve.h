@@ -5,6 +5,9 @@
 
 namespace asyncdag {
 
+// Nobody rings when memory comes free, so a program that needs some looks again this often.
+inline constexpr Nanos kMemoryRetry = kMillisecond;
+
 // Gives each program one execution in turn, until one of them is over or interrupted.
 void serve_on_thread(const std::vector<std::shared_ptr<Program>>& programs);
 

@@ -47,13 +47,11 @@ def tensor_hint(node: DAGNode) -> dict[str, Any] | None:
     if kind not in ("AutoTransportType", "TorchTensorType"):
         return None
     is_auto = kind == "AutoTransportType"
+    # Ray keeps "shm" under the name "auto", and a CPU communicator's edges use shared memory.
+    is_accelerated = not is_auto and hint.transport == "accelerator"
+    named = "accelerator" if is_accelerated else "shm"
     return {
-        # Ray keeps "shm" under the name "auto", and a CPU communicator's edges use shared memory.
-        "transport": "auto"
-        if is_auto
-        else "shm"
-        if hint.transport != "accelerator"
-        else hint.transport,
+        "transport": "auto" if is_auto else named,
         "communicator": None if is_auto else hint.get_custom_communicator(),
         "device": hint.device.value.replace("gpu", "cuda"),
         "static_shape": bool(private(hint, "_static_shape")),

@@ -37,28 +37,26 @@ def describe(tensor: "torch.Tensor", landing: str | None) -> tuple[Form, int, in
     """
     if not is_plain(tensor):
         return None
-    is_dense = _is_dense(tensor)
+    is_dense, strides = _layout_to_send(tensor)
     if landing is None:
         device = "cpu" if tensor.is_cpu else str(tensor.device)
     else:
         device = tensor.device.type if landing == "default" else landing
-    strides = tensor.stride() if is_dense else row_major_strides(tensor.shape)
     requires_grad = tensor.requires_grad and landing is None
     form = dtype_name(tensor), (*tensor.shape,), strides, requires_grad, device
     is_in_place = is_dense and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
     return form, tensor.data_ptr() if is_in_place else 0, tensor.nbytes
 
 
-def _is_dense(tensor: "torch.Tensor") -> bool:
-    """Also true for a transposed or channels-last tensor, whose layout is worth keeping."""
-    if tensor.is_contiguous():
-        return True
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+def _layout_to_send(tensor: "torch.Tensor") -> tuple[bool, tuple[int, ...]]:
+    """Whether it has no gaps, and the strides. Those of a transposed one are worth keeping."""
+    strides, expected = tensor.stride(), 1
+    if not tensor.is_contiguous():
+        for stride, size in sorted(zip(strides, tensor.shape, strict=True)):
+            if size != 1 and stride != expected:
+                return False, row_major_strides(tensor.shape)
+            expected *= size
+    return True, strides
 
 
 def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -95,7 +93,7 @@ def gather(tensor: "torch.Tensor", address: int, lease: _native.Lease | None) ->
 
 
 def _gathered(tensor: "torch.Tensor", buffer: Any) -> "torch.Tensor":
-    strides = tensor.stride() if _is_dense(tensor) else row_major_strides(tensor.shape)
+    _, strides = _layout_to_send(tensor)
     return over(buffer, tensor.dtype, tensor.shape, strides).copy_(tensor.detach())
 
 

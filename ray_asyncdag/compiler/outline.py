@@ -1,7 +1,6 @@
 """A graph's nodes as the user bound them, numbered as Ray numbers them in its drawings."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
 
@@ -19,7 +18,7 @@ class Box:
     is_call: bool = False
 
 
-def outline(dag: DAGNode, nodes: list[DAGNode], handles: dict[int, Any]) -> list[Box]:
+def outline(dag: DAGNode, nodes: list[DAGNode], seats: dict[str, int]) -> list[Box]:
     """Breadth first from the input. There is always an output node."""
     order: list[DAGNode] = [node for node in nodes if isinstance(node, InputNode)]
     numbers = {order[0]: 0}
@@ -27,7 +26,6 @@ def outline(dag: DAGNode, nodes: list[DAGNode], handles: dict[int, Any]) -> list
         for neighbour in (*ray_nodes.downstream(node), *ray_nodes.upstream(node)):
             if numbers.setdefault(neighbour, len(order)) == len(order):
                 order.append(neighbour)
-    seats = {actors.actor_id(handle): seat for seat, handle in handles.items()}
 
     def box_of(node: DAGNode) -> Box:
         sources = tuple(dict.fromkeys(numbers[source] for source in ray_nodes.upstream(node)))

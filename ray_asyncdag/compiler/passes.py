@@ -16,7 +16,7 @@ from ray_asyncdag.compiler.verify import verify
 def read_dag(dag: DAGNode) -> tuple[Plan, Bindings]:
     nodes = discover(dag)
     plan, bindings = translate(dag, nodes, schedule(nodes))
-    bindings.outline.extend(outline(dag, nodes, bindings.actors))
+    bindings.outline.extend(outline(dag, nodes, bindings.seats_by_actor_id))
     return plan, bindings
 
 

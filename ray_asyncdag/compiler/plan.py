@@ -192,7 +192,8 @@ class Bindings:
     actors: dict[int, Any]
     constants: list[Any]
     communicators: list[Any] = field(default_factory=list)
-    # The Boxes of compiler/outline.py, for drawing.
+    seats_by_actor_id: dict[str, int] = field(default_factory=dict)
+    # The Boxes of compiler/outline.py, for drawing. They are made at once, since the DAG can grow.
     outline: list[Any] = field(default_factory=list)
 
     def number_of(self, communicator: Any) -> int | None:

@@ -10,6 +10,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 
+from ray_asyncdag.compiler.depths import depths
 from ray_asyncdag.compiler.plan import DRIVER, Nested, Operand, Plan, Result, Step, Value
 from ray_asyncdag.compiler.routing import Choice, Router, Setting
 from ray_asyncdag.compiler.tensor_plan import (
@@ -49,10 +50,8 @@ def _levels(plan: Plan) -> list[list[Step]]:
     for steps in plan.steps_by_seat().values():
         for first, second in itertools.pairwise(steps):
             earlier[vertex(second)].add(vertex(first))
-    level_of: dict[object, int] = {}
     try:
-        for each in graphlib.TopologicalSorter(earlier).static_order():
-            level_of[each] = 1 + max((level_of[other] for other in earlier[each]), default=-1)
+        level_of = depths(earlier)
     except graphlib.CycleError:
         raise ValueError(
             "The graph would deadlock: its actors reach their collectives in different orders. "

@@ -80,7 +80,6 @@ class _Translator:
         self.bindings = Bindings({}, [])
         self._signature = signature
         self._step_ids = {call: index for index, call in enumerate(calls)}
-        self._seats: dict[str, int] = {}
         self._constants: dict[int, Constant] = {}
         self._collectives: dict[object, Collective] = {}
         self.hints: dict[Value, TensorHint] = {}
@@ -124,7 +123,8 @@ class _Translator:
         return operand
 
     def _seat(self, handle: Any) -> int:
-        seat = self._seats.setdefault(actors.actor_id(handle), len(self._seats) + 1)
+        seats = self.bindings.seats_by_actor_id
+        seat = seats.setdefault(actors.actor_id(handle), len(seats) + 1)
         self.bindings.actors.setdefault(seat, handle)
         return seat
 

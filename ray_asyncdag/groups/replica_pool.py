@@ -15,6 +15,7 @@ from ray_asyncdag.checks import whole_number
 from ray_asyncdag.groups.dispatcher import Dispatcher, Limits, PoolStats, Replica, Request
 from ray_asyncdag.groups.item_stream import END, Item, ItemStream
 from ray_asyncdag.progress import counter
+from ray_asyncdag.runtime.background import call_on
 
 
 def _call_method(name: str, instance: object, call: tuple[Any, Any]) -> Any:
@@ -128,8 +129,7 @@ class ReplicaPool:
         arriving: asyncio.Future[Any] | None = None
 
         def report(item: Item) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(news.put_nowait, item)
+            call_on(loop, news.put_nowait, item)
 
         with (
             counter(items, progress) as count,

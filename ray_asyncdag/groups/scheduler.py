@@ -5,26 +5,21 @@ so when none is, the ref is that of a call to a relay actor, which gets the slot
 has cleared.
 """
 
-import asyncio
-import functools
 import itertools
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import ActorDiedError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_asyncdag._ray import actors as ray_actors
 from ray_asyncdag.checks import whole_number
-
-ActorFn = Callable[..., Any]
-Ref = Any
+from ray_asyncdag.groups.relay import ActorFn, Ref, Relay, call_checked, has_living_peer
 
 _TIDYING_SECONDS = 0.2
 _BACKLOG_LOOK_SECONDS = 0.01
@@ -38,74 +33,6 @@ class SchedulerStats:
     # In the order of the actors.
     calls: tuple[int, ...]
     is_dead: tuple[bool, ...]
-
-
-def _call(actor_fn: ActorFn, actor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ref:
-    ref = actor_fn(actor, *args, **kwargs)
-    if not isinstance(ref, ray.ObjectRef):
-        raise TypeError(
-            f"actor_fn must return one ObjectRef, not {type(ref).__name__}. "
-            "Write it like `lambda actor, x: actor.method.remote(x)`."
-        )
-    return ref
-
-
-def _has_living_peer(actors: Sequence[Any], index: int) -> bool:
-    """With every actor dead the slots stay, so that calls fail with Ray's own error."""
-    return any(not ray_actors.is_dead(actor) for i, actor in enumerate(actors) if i != index)
-
-
-class _Relay:
-    def __init__(self, actors: list[Any], actor_fn: ActorFn) -> None:
-        self._actors, self._actor_fn = actors, actor_fn
-        self._calls: Counter[int] = Counter()
-        self._free: asyncio.Queue[int] = asyncio.Queue()
-        self._backlog = 0
-        self._turn = asyncio.Lock()
-
-    def _free_slots(self, backlog: int) -> "asyncio.Queue[int]":
-        """An async actor's calls may start out of order, so any of them may begin a backlog."""
-        if backlog > self._backlog:
-            self._backlog, self._free = backlog, asyncio.Queue()
-        return self._free
-
-    async def lend(self, backlog: int, slots: list[tuple[int, Ref]]) -> None:
-        """Each slot comes with the ref of the call that occupies it."""
-        free = self._free_slots(backlog)
-        for index, ref in slots:
-            waiting = asyncio.wrap_future(ref.future())
-            waiting.add_done_callback(functools.partial(self._release_lent, free, index))
-
-    async def run(self, backlog: int, call: tuple[Any, Any]) -> Any:
-        free = self._free_slots(backlog)
-        # Queue.get() lets a newcomer overtake those that wait.
-        async with self._turn:
-            index = await free.get()
-        self._calls[index] += 1
-        failure = None
-        try:
-            return await _call(self._actor_fn, self._actors[index], *call)
-        except Exception as error:
-            failure = error
-            raise
-        finally:
-            self._release(free, index, failure)
-
-    def _release_lent(
-        self, free: "asyncio.Queue[int]", index: int, done: "asyncio.Future[Any]"
-    ) -> None:
-        self._release(free, index, done.exception())
-
-    def _release(self, free: "asyncio.Queue[int]", index: int, error: BaseException | None) -> None:
-        has_died = isinstance(error, ActorDiedError) and not isinstance(error, RayTaskError)
-        if not has_died or not _has_living_peer(self._actors, index):
-            free.put_nowait(index)
-
-    async def fail(self, boxed_error: list[Exception]) -> None:
-        raise boxed_error[0]
-
-    def calls(self) -> Counter[int]:
-        return self._calls.copy()
 
 
 class RayActorScheduler:
@@ -133,7 +60,7 @@ class RayActorScheduler:
         self._is_tidying = False
         self._next_look = 0.0
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        relay = ray.remote(_Relay).options(
+        relay = ray.remote(Relay).options(
             num_cpus=0, scheduling_strategy=here, enable_task_events=False
         )
         self._relay: Any = relay.remote(self._actors, actor_fn)
@@ -162,13 +89,13 @@ class RayActorScheduler:
         while self._free:
             index = self._free.popleft()
             is_dead = self._calls[index] and ray_actors.is_dead(self._actors[index])
-            if not is_dead or not _has_living_peer(self._actors, index):
+            if not is_dead or not has_living_peer(self._actors, index):
                 return index
         return None
 
     def _directly(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ref:
         try:
-            ref = _call(self._actor_fn, self._actors[index], args, kwargs)
+            ref = call_checked(self._actor_fn, self._actors[index], args, kwargs)
         except Exception as error:
             self._free.appendleft(index)
             return self._relay.fail.remote([error])
@@ -216,7 +143,7 @@ class RayActorScheduler:
             self._collect_finished()
             refs, calls, relay = [*self._direct, *self._relayed], Counter(self._calls), self._relay
         if relay is not None:
-            calls += ray.get(ray_actors.call_at_once(relay, _Relay.calls))
+            calls += ray.get(ray_actors.call_at_once(relay, Relay.calls))
         return SchedulerStats(
             submitted=self._submitted,
             unfinished=len(refs) - len(_finished(refs)),
@@ -233,7 +160,7 @@ class RayActorScheduler:
         with self._lock:
             relay, self._relay = self._relay, None
         if relay is not None:
-            self._calls += ray.get(ray_actors.call_at_once(relay, _Relay.calls))
+            self._calls += ray.get(ray_actors.call_at_once(relay, Relay.calls))
 
     def __enter__(self) -> "RayActorScheduler":
         return self

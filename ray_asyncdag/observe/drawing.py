@@ -1,8 +1,8 @@
 """Draws a graph as it was bound, with Graphviz or as text."""
 
-import graphlib
 from collections import defaultdict
 
+from ray_asyncdag.compiler.depths import depths
 from ray_asyncdag.compiler.outline import Box
 from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.observe.explain import channel_of
@@ -76,14 +76,10 @@ def as_ascii(plan: Plan, topology: Topology, boxes: list[Box]) -> str:
         lines.append(f"{source} {'--->' if is_plain else '+++>'} {target}")
     lines += ["", "Legend:", "+++> : a tensor transport", "---> : any other channel", "", "Graph:"]
 
-    depth: dict[int, int] = {}
     rows: dict[int, list[str]] = defaultdict(list)
-    for number in graphlib.TopologicalSorter(
-        dict(enumerate(b.sources for b in boxes))
-    ).static_order():
+    for number, depth in depths(dict(enumerate(box.sources for box in boxes))).items():
         box = boxes[number]
-        depth[number] = 1 + max((depth[source] for source in box.sources), default=-1)
         sources = f"{','.join(map(str, box.sources))} -> " if box.sources else ""
         name = box.method if box.is_call else box.text
-        rows[depth[number]].append(f"[{sources}{number}: {name}]")
+        rows[depth].append(f"[{sources}{number}: {name}]")
     return "\n".join([*lines, "\n  |\n".join("  ".join(rows[level]) for level in sorted(rows))])

@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 
+from ray_asyncdag.checks import is_switched_on
 from ray_asyncdag.runtime.background import supervisor
 
 _CHUNK_BYTES = 1 << 20
@@ -13,7 +14,7 @@ _CHUNK_BYTES = 1 << 20
 
 async def wrap(connection: socket.socket, was_accepted: bool) -> socket.socket:
     """With TLS, gives a local socket whose bytes the supervisor relays. Call on the supervisor."""
-    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+    if not is_switched_on("RAY_USE_TLS"):
         return connection
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if was_accepted else ssl.PROTOCOL_TLS_CLIENT)
     # The cluster's CA vouches for the host, and the graph's secret for the process.

@@ -19,7 +19,6 @@ from ray_asyncdag.runtime.background import BackgroundLoop, cancel_all
 
 DEFERRED_TYPES = (Deferred, concurrent.futures.Future)
 
-_MEMORY_RETRY_SECONDS = 0.001
 _coroutine_runner = BackgroundLoop("ray_asyncdag-deferred")
 
 Work = Callable[[], Any]
@@ -137,5 +136,5 @@ class Finishers:
                 program.fill(parcel, value)
             program.record_finishing(parcel, began)
         while not program.deliver(parcel):
-            time.sleep(_MEMORY_RETRY_SECONDS)
+            time.sleep(_native.MEMORY_RETRY_SECONDS)
         return True

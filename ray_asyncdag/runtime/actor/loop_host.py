@@ -9,13 +9,11 @@ from collections.abc import Awaitable
 from typing import Any
 
 from ray_asyncdag import _native
-from ray_asyncdag._native import State
+from ray_asyncdag._native import MEMORY_RETRY_SECONDS, State
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
 from ray_asyncdag.runtime.actor import profilers
 from ray_asyncdag.runtime.actor.thread_host import OnEnd
-
-_MEMORY_RETRY_SECONDS = 0.001
 
 
 class LoopHost:
@@ -103,7 +101,7 @@ async def _serve(program: _native.Program, on_end: OnEnd) -> None:
                 rung.clear()
                 await rung.wait()
             else:
-                await asyncio.sleep(_MEMORY_RETRY_SECONDS if state is State.SHORT_OF_MEMORY else 0)
+                await asyncio.sleep(MEMORY_RETRY_SECONDS if state is State.SHORT_OF_MEMORY else 0)
     except BaseException as error:
         crash = error
     loop.remove_reader(program.eventfd)

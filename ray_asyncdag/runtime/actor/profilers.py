@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import importlib
-import os
 from collections.abc import Callable, Iterator
 
 import ray
 
+from ray_asyncdag.checks import is_switched_on
 from ray_asyncdag.compiler.plan import Step
 
 _EVENTS_ATTRIBUTE = "__ray_cgraph_events"
@@ -16,7 +16,7 @@ _OPERATIONS = {1: "READ", 3: "COMPUTE", 4: "WRITE"}
 
 
 def _is_set(name: str) -> bool:
-    return os.environ.get(f"RAY_CGRAPH_ENABLE_{name}", "0").lower() in ("1", "true")
+    return is_switched_on(f"RAY_CGRAPH_ENABLE_{name}")
 
 
 @dataclasses.dataclass

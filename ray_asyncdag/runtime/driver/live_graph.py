@@ -15,7 +15,6 @@ from typing import Any
 from ray.exceptions import RayChannelTimeoutError
 
 from ray_asyncdag import _native
-from ray_asyncdag._ray import actors
 from ray_asyncdag.channels import shared_memory
 from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.errors import GraphClosedError, GraphDeadlockError, fresh_copy
@@ -35,7 +34,7 @@ class LiveGraph:
         self.roster = roster
         self.outline = bindings.outline
         self.handles = roster.handles
-        self.seats = {actors.actor_id(handle): seat for seat, handle in self.handles.items()}
+        self.seats_by_actor_id = bindings.seats_by_actor_id
 
         spec = lower(plan, bindings, options)
         self.window = spec.window

@@ -39,7 +39,7 @@ def before_plain_call(handle: actors.Handle) -> None:
     for graph in list(_graphs):
         if (
             graph.driver.barrier > graph.driver.retired
-            and actors.actor_id(handle) in graph.seats
+            and actors.actor_id(handle) in graph.seats_by_actor_id
             and not supervisor.is_current()
             and not graph.events.blocks_own_graph()
         ):

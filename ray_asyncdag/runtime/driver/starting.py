@@ -30,12 +30,11 @@ def start_graph(dag: DAGNode, options: Options) -> LiveGraph:
     codec.set_up()
     forking.guard()
     _native.refresh_classes()
-    seats = {actors.actor_id(handle): seat for seat, handle in bindings.actors.items()}
-    own_seat = seats.get(actors.own_actor_id() or "")
+    own_seat = bindings.seats_by_actor_id.get(actors.own_actor_id() or "")
     if own_seat is not None:
         _prepare_own_actor(bindings.actors[own_seat])
     roster = Roster(bindings.actors, plan.seat_names, own_seat)
-    setting = _setting_for(bindings, seats, options, _survey_gpus(plan, roster))
+    setting = _setting_for(bindings, options, _survey_gpus(plan, roster))
     while True:
         graph = LiveGraph(finish_plan(plan, setting), bindings, options, roster)
         try:
@@ -68,9 +67,7 @@ def _survey_gpus(plan: Plan, roster: Roster) -> dict[int, Site]:
     return supervisor.run(roster.ask(membership.survey, dict.fromkeys(roster.handles, (True,))))
 
 
-def _setting_for(
-    bindings: Bindings, seats: dict[str, int], options: Options, sites: dict[int, Site]
-) -> Setting:
+def _setting_for(bindings: Bindings, options: Options, sites: dict[int, Site]) -> Setting:
     default = options.default_communicator
     default_number = None if default == "create" else bindings.number_of(default)
 
@@ -82,7 +79,7 @@ def _setting_for(
                 "world size. Each rank from 0 must belong to exactly one actor."
             )
         return GivenCommunicator(
-            tuple(seats.get(actors.actor_id(handle)) for handle in handles),
+            tuple(bindings.seats_by_actor_id.get(actors.actor_id(handle)) for handle in handles),
             communicator.get_transport_name() == "cpu",
             accelerators.is_rays_cpu_communicator(communicator),
         )

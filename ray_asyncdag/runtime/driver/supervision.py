@@ -8,27 +8,23 @@ import math
 import time
 from typing import Any
 
-from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
+from ray.exceptions import ActorDiedError, ActorUnavailableError
 
 from ray_asyncdag._ray import actors
-from ray_asyncdag.channels import network, shared_memory
+from ray_asyncdag.channels import shared_memory
 from ray_asyncdag.compiler.plan import Bindings
-from ray_asyncdag.errors import GraphClosedError, GraphDiedError
+from ray_asyncdag.errors import GraphClosedError
 from ray_asyncdag.runtime import options
-from ray_asyncdag.runtime.actor import membership
 from ray_asyncdag.runtime.background import call_on, cancel_all, supervisor
-from ray_asyncdag.runtime.driver import registry
+from ray_asyncdag.runtime.driver import causes, registry
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 from ray_asyncdag.runtime.driver.ref_keeper import RefKeeper
 from ray_asyncdag.runtime.driver.session import Session
 from ray_asyncdag.runtime.driver.stalls import StallLog
 from ray_asyncdag.runtime.link import Signal
-from ray_asyncdag.runtime.topology import DRIVERS_HOST
 
 _TICK_SECONDS = 1.0
 _IDLE_TICKS_BEFORE_TRIM = 10
-# Pending results must fail within a second of a death, with Ray's cause if it comes in time.
-_CAUSE_SECONDS = 0.6
 _DEATH_NOTICE_SECONDS = 0.2
 _RETRY_SECONDS = 0.1
 _EXCEPTION_SECONDS = 5
@@ -75,7 +71,7 @@ class Supervision:
             if not self._opened.done():
                 self._opened.set_exception(error)
             elif isinstance(error, ActorDiedError):
-                self._close(_died("An actor", error))
+                self._close(causes.ended_by_death("An actor", error))
             else:
                 self._close(GraphClosedError(f"Channel closed: graph {graph.id} failed: {error}"))
         finally:
@@ -231,36 +227,16 @@ class Supervision:
         cause: ActorDiedError
         if self._dead_seats:
             seat = self._dead_seats[0]
-            cause = await _cause_of_death(graph.handles[seat], graph.plan.seat_names[seat])
-            closure = _died(graph.plan.seat_names[seat], cause)
-            if session.topology.host_of[seat] != DRIVERS_HOST:
-                ends = map(session.describe_host, (DRIVERS_HOST, session.topology.host_of[seat]))
-                cause.error_msg += "\nThe graph's connection from {} to {} has closed.".format(
-                    *ends
-                )
+            cause = await causes.of_death(graph.roster, session, seat)
+            closure = causes.ended_by_death(graph.plan.seat_names[seat], cause)
         elif self._cut_hosts:
-            here, there = map(session.describe_host, self._cut_hosts[0])
-            cause = closure = GraphDiedError(
-                f"Channel closed: the connection from {here} to {there} was lost, so a host is "
-                f"down or cut off. To ride out longer stalls, raise {network.TIMEOUT_VARIABLE}.",
-                ActorDiedError(),
-            )
+            cause = closure = causes.of_lost_connection(session, self._cut_hosts[0])
         else:
-            self._close(await self._crash_report(session, self._crashed_seats[0]))
+            self._close(await causes.of_crash(graph.roster, session, self._crashed_seats[0]))
             return
         if not graph.options.restart:
             graph.closed_with = graph.closed_with or closure
         self._driver.abandon(0, cause)
-
-    async def _crash_report(self, session: Session, seat: int) -> GraphClosedError:
-        reason = "it does not say why"
-        with contextlib.suppress(asyncio.TimeoutError, RayError):
-            asking = self._graph.roster.ask(
-                membership.last_words, {seat: (session.id,)}, at_once=True
-            )
-            reason = (await asyncio.wait_for(asking, _CAUSE_SECONDS))[seat]
-        name = self._graph.plan.seat_names[seat]
-        return GraphClosedError(f"Channel closed: the graph broke in {name}: {reason}")
 
     async def _tick(self, session: Session) -> None:
         graph, driver = self._graph, self._driver
@@ -285,30 +261,3 @@ class Supervision:
             if actors.has_lost_its_process(handle):
                 session.give_up_on(seat)
                 self._on_signal(session, seat, None, 0)
-
-
-def _died(name: str, cause: ActorDiedError) -> GraphDiedError:
-    return GraphDiedError(
-        f"Channel closed: {name} died, which ended the graph. Compile it again on live actors, "
-        f"or use restart=True with actors that Ray restarts.\n{cause}",
-        cause,
-    )
-
-
-async def _cause_of_death(handle: actors.Handle, name: str) -> ActorDiedError:
-    async def ask_ray() -> ActorDiedError:
-        while True:
-            try:
-                await actors.call_at_once(handle, membership.ping)
-            except ActorDiedError as error:
-                return error.with_traceback(None)
-            except RayError:
-                pass
-            await asyncio.sleep(_RETRY_SECONDS / 2)
-
-    with contextlib.suppress(asyncio.TimeoutError):
-        return await asyncio.wait_for(ask_ray(), _CAUSE_SECONDS)
-    error = ActorDiedError()
-    error.actor_id = actors.actor_id(handle)
-    error.error_msg = f"The process of actor {name} ({error.actor_id}) died while in a graph."
-    return error

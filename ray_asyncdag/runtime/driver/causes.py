@@ -1,0 +1,70 @@
+"""Finds out why a session broke, and words the errors that its callers get."""
+
+import asyncio
+import contextlib
+
+from ray.exceptions import ActorDiedError, RayError
+
+from ray_asyncdag._ray import actors
+from ray_asyncdag.channels import network
+from ray_asyncdag.errors import GraphClosedError, GraphDiedError
+from ray_asyncdag.runtime.actor import membership
+from ray_asyncdag.runtime.driver.roster import Roster
+from ray_asyncdag.runtime.driver.session import Session
+from ray_asyncdag.runtime.topology import DRIVERS_HOST
+
+# Pending results must fail within a second of a death, with Ray's cause if it comes in time.
+_CAUSE_SECONDS = 0.6
+_RETRY_SECONDS = 0.05
+
+
+async def of_death(roster: Roster, session: Session, seat: int) -> ActorDiedError:
+    cause = await _ask_ray(roster.handles[seat], roster.names[seat])
+    if (host := session.topology.host_of[seat]) != DRIVERS_HOST:
+        here, there = map(session.describe_host, (DRIVERS_HOST, host))
+        cause.error_msg += f"\nThe graph's connection from {here} to {there} has closed."
+    return cause
+
+
+def of_lost_connection(session: Session, hosts: tuple[int, int]) -> GraphDiedError:
+    here, there = map(session.describe_host, hosts)
+    return GraphDiedError(
+        f"Channel closed: the connection from {here} to {there} was lost, so a host is "
+        f"down or cut off. To ride out longer stalls, raise {network.TIMEOUT_VARIABLE}.",
+        ActorDiedError(),
+    )
+
+
+async def of_crash(roster: Roster, session: Session, seat: int) -> GraphClosedError:
+    reason = "it does not say why"
+    with contextlib.suppress(asyncio.TimeoutError, RayError):
+        asking = roster.ask(membership.last_words, {seat: (session.id,)}, at_once=True)
+        reason = (await asyncio.wait_for(asking, _CAUSE_SECONDS))[seat]
+    return GraphClosedError(f"Channel closed: the graph broke in {roster.names[seat]}: {reason}")
+
+
+def ended_by_death(name: str, cause: ActorDiedError) -> GraphDiedError:
+    return GraphDiedError(
+        f"Channel closed: {name} died, which ended the graph. Compile it again on live actors, "
+        f"or use restart=True with actors that Ray restarts.\n{cause}",
+        cause,
+    )
+
+
+async def _ask_ray(handle: actors.Handle, name: str) -> ActorDiedError:
+    async def ping_until_dead() -> ActorDiedError:
+        while True:
+            try:
+                await actors.call_at_once(handle, membership.ping)
+            except ActorDiedError as error:
+                return error.with_traceback(None)
+            except RayError:
+                pass
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    with contextlib.suppress(asyncio.TimeoutError):
+        return await asyncio.wait_for(ping_until_dead(), _CAUSE_SECONDS)
+    error = ActorDiedError()
+    error.actor_id = actors.actor_id(handle)
+    error.error_msg = f"The process of actor {name} ({error.actor_id}) died while in a graph."
+    return error
