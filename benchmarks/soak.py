@@ -10,6 +10,7 @@ keep_local()
 import argparse
 import asyncio
 import faulthandler
+import fractions
 import os
 import random
 import signal
@@ -43,7 +44,11 @@ class Stage:
 
     def copy(self, message: tuple[int, Any]) -> tuple[int, Any]:
         number, payload = message
-        return number, payload.copy() if isinstance(payload, np.ndarray) else payload
+        if not isinstance(payload, np.ndarray):
+            return message
+        copy = (ray_asyncdag.empty if number % 2 else np.empty)(payload.shape, payload.dtype)
+        copy[:] = payload
+        return number, copy
 
 
 def compile_graph(actors: list[Any], **options: Any) -> ray_asyncdag.CompiledDAG:
@@ -54,13 +59,18 @@ def compile_graph(actors: list[Any], **options: Any) -> ray_asyncdag.CompiledDAG
     return ray_asyncdag.compile(dag, **options)
 
 
-def make_message(rng: random.Random, number: int) -> tuple[int, Any]:
+def make_message(graph: Any, rng: random.Random, number: int) -> tuple[int, Any]:
     kind = rng.random()
     if kind < 0.6:
         return number, number
+    if kind < 0.65:
+        return number, deque([number, fractions.Fraction(number, 7), number])
     if kind < 0.85:
         return number, [number, "text" * rng.randrange(300), number]
-    return number, np.full(int(2 ** rng.uniform(0, 13 if kind < 0.9995 else 20)), number)
+    size = int(2 ** rng.uniform(0, 13 if kind < 0.9995 else 20))
+    array = rng.choice([np.empty, graph.empty])(size, int)
+    array[:] = number
+    return number, array
 
 
 def check(number: int, outputs: list[tuple[int, Any]]) -> None:
@@ -87,7 +97,7 @@ async def run_executions(graph: Any, rng: random.Random, numbers: range) -> None
             check(*held[0])
 
     for number in numbers:
-        message = make_message(rng, number)
+        message = make_message(graph, rng, number)
         results = graph.execute(message) if number & 64 else await graph.execute_async(message)
         if number % 97 or number % 10_007 == 0:
             pending.append((number, results))

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import pickle
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ from ray.dag import DAGNode, InputNode, MultiOutputNode
 
 import ray_asyncdag
 from benchmarks import interfaces, payloads, timing
-from benchmarks.engines import OURS, compile_on
+from benchmarks.engines import OURS, UNPICKLING, compile_on
 
 # A name, a function for one round, which may be async, and what each of its results must be.
 Cases = Iterator[tuple[str, Callable[[], Any], Any]]
@@ -93,6 +94,18 @@ def values(engine: str) -> Cases:
                 is_checked = echo(value)[0]
                 assert is_checked, "wrong result"
                 yield f"{name}: {size:,}", functools.partial(echo, value), True
+
+
+def _rebuilt_values() -> Cases:
+    """A floor for values of many objects: an echo has to build them twice."""
+
+    def rebuild(data: bytes, buffers: list[Any]) -> list[int]:
+        return [sum(len(pickle.loads(data, buffers=buffers)) for _ in range(2)) // 2]
+
+    for name, (make, _, size) in payloads.ASSORTED.items():
+        value, buffers = make(size), []
+        data = ray.cloudpickle.dumps(value, 5, buffers.append)
+        yield f"{name}: {size:,}", functools.partial(rebuild, data, buffers), len(value)
 
 
 def calls(engine: str) -> Cases:
@@ -229,8 +242,9 @@ async def _time(run: Callable[[], Any], expected: Any, times: list[float], until
 async def main(address: str, suite: str, seconds: str, *engines: str) -> None:
     ray.init(address, log_to_driver=False, logging_level="error")
     _warm_object_store()
-    for engine in engines:
-        for case, run, expected in SUITES[suite](engine):
+    floor = {UNPICKLING: _rebuilt_values()} if suite == "values" else {}
+    for engine, cases in (floor | {engine: SUITES[suite](engine) for engine in engines}).items():
+        for case, run, expected in cases:
             rounds = functools.partial(_time, run, expected)
             figures = await timing.measure(rounds, float(seconds) / 2, [])
             timing.report(engine=engine, case=case, **figures)

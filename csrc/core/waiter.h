@@ -28,15 +28,18 @@ class Waiter {
   bool stay_awake(Arrived arrived, Nanos began, Nanos limit = kLongestPatience,
                   bool may_spin = true) {
     const Nanos deadline = began + std::min(patience_, limit);
-    for (Nanos time = now(); time < deadline && time >= sleep_until_;) {
-      if (may_spin && core_is_mine_) {
-        for (const Nanos spin_end = time + kSpin; time < spin_end; time = now()) {
-          for (int i = 0; i < 8; ++i) {
-            if (arrived()) return true;
-            relax();
-          }
+    Nanos time = now();
+    // Only at first. Ray's workers are niced, and Linux may ignore some thirty yields of the driver
+    // before it runs one of them, so yields must follow each other closely.
+    if (may_spin && core_is_mine_ && time >= sleep_until_) {
+      for (const Nanos end = std::min(began + kSpin, deadline); time < end; time = now()) {
+        for (int i = 0; i < 8; ++i) {
+          if (arrived()) return true;
+          relax();
         }
       }
+    }
+    while (time < deadline && time >= sleep_until_) {
       time = timed_yield(may_spin ? time : now());
       if (arrived()) return true;
     }

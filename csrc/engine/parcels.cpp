@@ -35,7 +35,11 @@ void Program::store(Parcel& parcel, const StepSpec::Result& where, nb::handle va
   if (!where.outbox) return;
   Parcel::Outgoing& outgoing =
       parcel.outgoing.emplace_back(Parcel::Outgoing{&outboxes_[*where.outbox], {}});
-  outgoing.outbox->encode(value, outgoing.draft);
+  Draft& draft = outgoing.draft;
+  outgoing.outbox->encode(value, draft);
+  if (&parcel == &parcel_ && draft.stream.size() > Slot::kBodyBytes && draft.buffers.empty()) {
+    litter_.push_back(nb::borrow(value));
+  }
 }
 
 void Program::fail(Parcel& parcel, nb::handle error) {

@@ -68,6 +68,7 @@ Program::State Program::advance() {
     if (phase_ == Phase::kAwaitingDeferred && undelivered_[parcel_.step_index])
       return State::kStuck;
     if (!send(parcel_)) return State::kShortOfMemory;
+    litter_.clear();
     mark(phase_ == Phase::kSending ? SpanKind::kSend : SpanKind::kWait);
     phase_ = Phase::kGathering;
     if (++parcel_.step_index == steps_.size()) {
@@ -130,6 +131,7 @@ const Program::Register* Program::load_arguments() {
     const Received& message = *inputs_[receive.inbox].message;
     Register& target = registers_[receive.target];
     target.value = decode(message);
+    if (message.spilled_body && message.buffers.empty()) litter_.push_back(target.value);
     if (message.is_failure()) target.failed_step = message.envelope.failed_step;
   }
   arguments_.assign(1, nullptr);

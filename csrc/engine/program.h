@@ -163,6 +163,9 @@ class Program {
   Parcel parcel_;
   Phase phase_ = Phase::kGathering;
   std::vector<PyObject*> arguments_;
+  // Values of many objects and no blocks. Freeing them takes long, so it waits until after the
+  // send.
+  std::vector<nb::object> litter_;
   std::vector<std::size_t> undelivered_;  // For each step, the parcels that were handed over.
   std::uint64_t alarms_from_ = 0;
   Nanos gave_up_at_ = 0;

@@ -22,7 +22,7 @@ from ray_asyncdag.checks import whole_number
 from ray_asyncdag.groups.relay import ActorFn, Ref, Relay, call_checked, has_living_peer
 
 _TIDYING_SECONDS = 0.2
-_BACKLOG_LOOK_SECONDS = 0.01
+_LOOK_SECONDS, _BACKLOG_LOOK_SECONDS = 0.003, 0.01
 _LOOKED_AT_ONCE = 32
 
 
@@ -70,8 +70,8 @@ class RayActorScheduler:
         with self._lock:
             if self._relay is None:
                 raise RuntimeError("This scheduler is closed. Make a new one.")
-            # Looking costs a tenth of a call, so it is skipped where it could change nothing much.
-            if (not self._free or self._relayed) and time.monotonic() > self._next_look:
+            # Looking costs a tenth of a small call, and not looking keeps large results alive.
+            if time.monotonic() > self._next_look or not (self._free or self._relayed):
                 self._collect_finished()
             if self._relayed or (index := self._take_slot()) is None:
                 ref = self._through_relay(args, kwargs)
@@ -122,9 +122,9 @@ class RayActorScheduler:
                 self._relayed.popleft()
             if len(finished) < len(oldest):
                 break
-        if self._relayed:
-            self._next_look = time.monotonic() + _BACKLOG_LOOK_SECONDS
-        elif self._direct:
+        pause = _BACKLOG_LOOK_SECONDS if self._relayed else _LOOK_SECONDS
+        self._next_look = time.monotonic() + pause
+        if self._direct and not self._relayed:
             self._free.extend(map(self._direct.pop, _finished(list(self._direct))))
 
     def _tidy(self) -> None:
