@@ -420,6 +420,16 @@ def test_a_local_class_is_sent_once_and_again_when_it_changes(worker, compiled):
     assert run(graph, [Local()])[1] == 2
 
 
+def test_a_local_class_with_slots_comes_back(echo):
+    class Local:
+        __slots__ = ("given", "unset")
+
+    value = Local()
+    value.given = [1]
+    result = echo(value)
+    assert (type(result), result.given, hasattr(result, "unset")) == (Local, [1], False)
+
+
 def test_a_class_from_a_refused_submit_is_still_sent_later(worker, compiled):
     class Local:
         pass

@@ -213,10 +213,15 @@ class Decoder {
   nb::object instance(std::size_t index) {
     auto* type = reinterpret_cast<PyTypeObject*>(defined().ptr());
     nb::object instance = remembered(owned(type->tp_new(type, nb::tuple().ptr(), nullptr)), index);
-    for (std::size_t slots = length(); slots > 0; --slots) {
-      const nb::object name = item();
-      check(PyObject_GenericSetAttr(instance.ptr(), name.ptr(), item().ptr()));
-    }
+    const auto set_slots = [&] {
+      for (std::size_t left = length(); left > 0; --left) {
+        const nb::object name = item();
+        check(PyObject_GenericSetAttr(instance.ptr(), name.ptr(), item().ptr()));
+      }
+    };
+    set_slots();
+    // The copy of a class that travels by value has a __dict__ where the original has slots.
+    if (type->tp_dictoffset == 0) return set_slots(), instance;
     if (const std::size_t size = length()) {
       filled(owned(PyObject_GenericGetDict(instance.ptr(), nullptr)), size);
     }

@@ -61,10 +61,14 @@ bool Encoder::global(std::shared_ptr<Definition> definition) {
 
 bool Encoder::attributes(PyObject* value, PyTypeObject* type) {
   const auto slot_names = nb::borrow<nb::tuple>(use_of(type).known->slot_names);
-  length(slot_names.size());
+  std::vector<std::pair<nb::handle, nb::object>> slots;
+  slots.reserve(slot_names.size());
   for (nb::handle name : slot_names) {
-    const nb::object slot = nb::getattr(value, name, nb::handle());
-    if (!slot || !part(name, Tag::kName) || !part(slot)) return false;
+    if (nb::object slot = nb::getattr(value, name, nb::handle())) slots.emplace_back(name, slot);
+  }
+  length(slots.size());
+  for (const auto& [name, slot] : slots) {
+    if (!part(name, Tag::kName) || !part(slot)) return false;
   }
   if (type->tp_dictoffset == 0) return length(0), true;
   return mapping(owned(PyObject_GenericGetDict(value, nullptr)).ptr(), Tag::kName);
