@@ -1,48 +1,13 @@
-"""The values that the benchmarks send."""
+"""Values of many kinds to send, and how to compare them."""
 
 import collections
 import datetime
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import ray
-
-
-@dataclass
-class Request:
-    request_id: str
-    token_ids: list[int]
-    block_ids: list[int]
-    computed_tokens: int
-    temperature: float
-
-
-@dataclass
-class Batch:
-    step: int
-    requests: list[Request]
-
-
-def make(kind: str, seed: int) -> Any:
-    """`kind` is "byte", "dataclass", or "numpy" or "torch" and a number of bytes."""
-    name, _, size = kind.partition(" ")
-    if name == "byte":
-        return bytes([seed])
-    if name == "dataclass":
-        requests = [
-            Request(f"request-{i:08}", [50_000 + i + seed], list(range(i, i + 4)), 300 + i, 0.7)
-            for i in range(48)
-        ]
-        return Batch(seed, requests)
-    array = np.random.default_rng(seed).random(int(size) // 4, dtype=np.float32)
-    if name == "numpy":
-        return array
-    import torch
-
-    return torch.tensor(array)
 
 
 def is_same(result: Any, expected: Any) -> bool:

@@ -105,7 +105,7 @@ class Timeline:
             for _ in range(_CLOCK_READINGS):
                 before = time.monotonic_ns()
                 asked = await self._graph.roster.ask(
-                    membership.clock, {min(host.bells): ()}, at_once=True
+                    membership.clock, {host.hub_seat: ()}, at_once=True
                 )
                 after = time.monotonic_ns()
                 readings.append((after - before, asked.popitem()[1] - (before + after) // 2))

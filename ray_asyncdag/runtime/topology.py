@@ -27,6 +27,10 @@ class HostLayout:
     bells: dict[int, set[int]] = field(default_factory=dict)
     peers: set[int] = field(default_factory=set)
 
+    @property
+    def hub_seat(self) -> int:
+        return min(self.bells)
+
 
 class Topology:
     def __init__(self, plan: Plan, window: int, host_keys: list[str]) -> None:
@@ -69,6 +73,9 @@ class Topology:
         return tuple(
             {seat if self.host_of[seat] == host else self.gateway_seat for seat in readers}
         )
+
+    def is_with_driver(self, seat: int) -> bool:
+        return self.host_of[seat] == DRIVERS_HOST
 
     def outbox(self, edge: Edge) -> OutboxSpec:
         landing = edge.hint.device if edge.hint else None
