@@ -64,7 +64,8 @@ class Arena {
   Arena(const Descriptor& file, Shared& shared, Budget& budget)
       : file_(file), shared_(shared), budget_(budget) {}
 
-  // Returns a block with one lease, or kNoBlock if the claim does not reach that far.
+  // Returns a block with one lease, or kNoBlock if the claim does not reach that far. Ask again
+  // before giving up: another process may be half way through giving pages back.
   BlockId allocate(std::uint64_t size, Claim claim);
   void add_leases(BlockId id, std::uint32_t count) {
     block(id).leases.fetch_add(count, std::memory_order_relaxed);

@@ -78,8 +78,13 @@ BlockId receive(Ring& ring, Arena& arena, std::uint64_t number) {
 }
 
 BlockId allocate(Arena& arena, std::mt19937& random, std::uint64_t number) {
-  const BlockId block = arena.allocate(1 + random() % (1 << (random() % 17)), Claim::kOldest);
-  require(block != kNoBlock, "trimming makes room");
+  const std::uint64_t size = 1 + random() % (1 << (random() % 17));
+  const Nanos deadline = now() + 10 * kSecond;
+  BlockId block;
+  // The room may be in a block that another thread is just giving back.
+  while (!(block = arena.allocate(size, Claim::kOldest))) {
+    require(now() < deadline, "trimming makes room");
+  }
   fill(arena, block, number);
   return block;
 }
