@@ -53,9 +53,10 @@ def _start(count: int) -> list[Any]:
     return actors
 
 
-def _warm_object_store() -> None:
-    """Its pages are slow when first used, which would count against whoever goes first."""
-    ray.get([ray.put(np.ones(_LARGEST_BYTES // 8)) for _ in range(20)])
+def _warm_object_store(actors: list[Any]) -> None:
+    """A process's first use of each page is slow, which would count against whoever goes first."""
+    for actor in actors:
+        ray.get([actor.echo.remote(np.ones(_LARGEST_BYTES // 8)) for _ in range(10)])
 
 
 def _chain(actors: list[Any], method: str = "echo") -> DAGNode:
@@ -162,7 +163,7 @@ def gil(engine: str) -> Cases:
 
 
 def pools(engine: str) -> Cases:
-    actors = _start(2)
+    _warm_object_store(actors := _start(2))
     if engine == OURS:
         with ray_asyncdag.ReplicaPool(actors, "echo") as pool:
             yield from _small_and_large("pool.submit", interfaces.submit, pool)
@@ -191,6 +192,7 @@ def groups(engine: str) -> Cases:
         return [len(ray.get(graph.execute(value))[-1])]
 
     with ray_asyncdag.WorkerGroup(2, {}, Stage) as group:
+        _warm_object_store(list(group))
         time.sleep(timing.SETTLE_SECONDS)
         yield from _small_and_large("group.execute", on_each, group)
         with InputNode() as inp:
@@ -241,7 +243,6 @@ async def _time(run: Callable[[], Any], expected: Any, times: list[float], until
 
 async def main(address: str, suite: str, seconds: str, *engines: str) -> None:
     ray.init(address, log_to_driver=False, logging_level="error")
-    _warm_object_store()
     floor = {UNPICKLING: _rebuilt_values()} if suite == "values" else {}
     for engine, cases in (floor | {engine: SUITES[suite](engine) for engine in engines}).items():
         for case, run, expected in cases:
