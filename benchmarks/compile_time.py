@@ -8,9 +8,10 @@ import time
 from typing import Any
 
 import ray
-from ray.dag import DAGNode, InputNode, MultiOutputNode
+from ray.dag import DAGNode
 
 import ray_asyncdag
+from benchmarks.engines import chain, fan
 
 
 @ray.remote(num_cpus=0)
@@ -20,15 +21,11 @@ class Stage:
 
 
 def deep(stages: list[Any]) -> tuple[DAGNode, Any]:
-    with InputNode() as node:
-        for stage in stages:
-            node = stage.step.bind(node)
-    return node, len(stages)
+    return chain(stages, "step"), len(stages)
 
 
 def wide(stages: list[Any]) -> tuple[DAGNode, Any]:
-    with InputNode() as inp:
-        return MultiOutputNode([stage.step.bind(inp) for stage in stages]), [1] * len(stages)
+    return fan(stages, "step"), [1] * len(stages)
 
 
 def main() -> None:

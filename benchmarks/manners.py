@@ -8,10 +8,9 @@ import time
 from typing import Any
 
 import ray
-from ray.dag import InputNode
 
 from benchmarks import timing
-from benchmarks.engines import compile_on
+from benchmarks.engines import chain, compile_on
 
 TIMER_SECONDS = 0.002
 SLOW_METHOD_SECONDS = 0.05
@@ -27,13 +26,6 @@ class Stage:
         if seconds:
             time.sleep(seconds)
         return seconds
-
-
-def chain(engine: str, actors: list[Any], is_async: bool) -> Any:
-    with InputNode() as node:
-        for actor in actors:
-            node = actor.run.bind(node)
-    return compile_on(engine, node, is_async)
 
 
 async def timer_lateness_ms(graph: Any) -> float:
@@ -94,7 +86,7 @@ async def run_engine(engine: str) -> None:
     compile_ms = []
     for _ in range(4):
         began = time.perf_counter()
-        graph = chain(engine, actors, is_async=False)
+        graph = compile_on(engine, chain(actors, "run"), is_async=False)
         assert ray.get(graph.execute(0), timeout=60) == 0
         compile_ms.append((time.perf_counter() - began) * 1e3)
         if len(compile_ms) == 4:
@@ -104,7 +96,7 @@ async def run_engine(engine: str) -> None:
     report("compile and first result, later graphs, ms", statistics.median(compile_ms[1:]), 100)
 
     for is_async, name in ((False, "ray.get"), (True, "await")):
-        graph = chain(engine, actors[:1], is_async)
+        graph = compile_on(engine, chain(actors[:1], "run"), is_async)
         share = await percent_of_a_core(wait_for_slow_method(graph, is_async), time.process_time)
         report(f"{name} of a 50 ms method, % of a core in the driver", share, 10)
         if is_async:

@@ -21,7 +21,7 @@ from ray.dag import DAGNode, InputNode, MultiOutputNode
 
 import ray_asyncdag
 from benchmarks import interfaces, payloads, timing
-from benchmarks.engines import OURS, UNPICKLING, compile_on
+from benchmarks.engines import OURS, UNPICKLING, chain, compile_on, fan
 
 # A name, a function for one round, which may be async, and what each of its results must be.
 Cases = Iterator[tuple[str, Callable[[], Any], Any]]
@@ -59,18 +59,6 @@ def _warm_object_store(actors: list[Any]) -> None:
         ray.get([actor.echo.remote(np.ones(_LARGEST_BYTES // 8)) for _ in range(10)])
 
 
-def _chain(actors: list[Any], method: str = "echo") -> DAGNode:
-    with InputNode() as node:
-        for actor in actors:
-            node = getattr(actor, method).bind(node)
-    return node
-
-
-def _fan(actors: list[Any]) -> DAGNode:
-    with InputNode() as inp:
-        return MultiOutputNode([actor.echo.bind(inp) for actor in actors])
-
-
 @contextlib.contextmanager
 def _compiled(engine: str, dag: DAGNode, is_async: bool = False, size: int = 0) -> Iterator[Any]:
     graph = compile_on(engine, dag, is_async, size)
@@ -84,17 +72,13 @@ def _small_and_large(name: str, call: Callable[[Any, Any], Any], target: Any) ->
 
 
 def values(engine: str) -> Cases:
-    def echo(value: Any) -> list[bool]:
-        result = ray.get(graph.execute(value))
-        return [len(result) == len(value) and (is_checked or payloads.is_same(result, value))]
-
-    with _compiled(engine, _chain(_start(1)), size=_LARGEST_BYTES) as graph:
+    with _compiled(engine, chain(_start(1)), size=_LARGEST_BYTES) as graph:
         for name, (make, *sizes) in payloads.ASSORTED.items():
             for size in sizes:
-                value, is_checked = make(size), False
-                is_checked = echo(value)[0]
-                assert is_checked, "wrong result"
-                yield f"{name}: {size:,}", functools.partial(echo, value), True
+                value = make(size)
+                assert payloads.is_same(ray.get(graph.execute(value)), value), "wrong result"
+                echo = functools.partial(interfaces.execute, graph, value)
+                yield f"{name}: {size:,}", echo, len(value)
 
 
 def _rebuilt_values() -> Cases:
@@ -116,7 +100,7 @@ def calls(engine: str) -> Cases:
         "map": (interfaces.mapped, interfaces.mapped_by_hand),
         "8 threads": (interfaces.from_threads, interfaces.from_threads_in_turn),
     }
-    with _compiled(engine, _chain(_start(1)), size=5_000_000) as graph:
+    with _compiled(engine, chain(_start(1)), size=5_000_000) as graph:
         for name, pair in ways.items():
             yield from _small_and_large(name, pair[engine != OURS], graph)
 
@@ -127,7 +111,7 @@ def coroutines(engine: str) -> Cases:
         "amap": (interfaces.amapped, interfaces.amapped_by_hand),
         "300 coroutines": (interfaces.from_coroutines, interfaces.from_coroutines_in_turn),
     }
-    with _compiled(engine, _chain(_start(1)), is_async=True, size=5_000_000) as graph:
+    with _compiled(engine, chain(_start(1)), is_async=True, size=5_000_000) as graph:
         for name, pair in ways.items():
             yield from _small_and_large(name, pair[engine != OURS], graph)
 
@@ -139,10 +123,10 @@ def shapes(engine: str) -> Cases:
 
     actors = _start(8)
     for name, dag in {
-        "fan-out to 8 actors": _fan(actors),
-        "chain of 8 actors": _chain(actors),
-        "100 outputs of 2 actors": _fan(actors[:2] * 50),
-        "chain of 100 over 2 actors": _chain(actors[:2] * 50),
+        "fan-out to 8 actors": fan(actors),
+        "chain of 8 actors": chain(actors),
+        "100 outputs of 2 actors": fan(actors[:2] * 50),
+        "chain of 100 over 2 actors": chain(actors[:2] * 50),
     }.items():
         with _compiled(engine, dag) as graph:
             yield name, run, len("text")
@@ -150,9 +134,9 @@ def shapes(engine: str) -> Cases:
 
 def gil(engine: str) -> Cases:
     actors, here = _start(2), Stage()
-    with _compiled(engine, _chain(actors, "compute")) as graph:
+    with _compiled(engine, chain(actors, "compute")) as graph:
         yield "2 methods that compute in Python", lambda: interfaces.execute(graph, "a"), 1
-    with _compiled(engine, _chain(actors[:1])) as graph:
+    with _compiled(engine, chain(actors[:1])) as graph:
         for place, keep_busy in {
             "actor": lambda is_busy: ray.get(actors[0].keep_busy.remote(is_busy)),
             "driver": here.keep_busy,
@@ -205,7 +189,7 @@ def life(engine: str) -> Cases:
     """Rounds that time only a part of themselves return that time as a float."""
 
     def cycle(nodes: int, part: str) -> float:
-        dag = _chain(actors * (nodes // 2))
+        dag = chain(actors * (nodes // 2))
         began = perf_counter()
         graph = compile_on(engine, dag, False)
         assert ray.get(graph.execute(1), timeout=60) == 1, "wrong result"

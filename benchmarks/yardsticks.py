@@ -17,7 +17,7 @@ from benchmarks.scenarios import GATHERED_RING, MEMCPY, PIPE, RING, ZMQ, Scenari
 @contextlib.contextmanager
 def _copying(payload: Any, copies: int) -> Iterator[peers.RoundTrip]:
     """Each copy reads what the last one wrote, between warm buffers and on one core."""
-    targets = [np.empty_like(np.asarray(payload)) for _ in range(copies)]
+    targets = [np.empty_like(payload) for _ in range(copies)]
 
     def copy(value: Any) -> list[Any]:
         for target in targets:
@@ -60,8 +60,10 @@ async def measure(name: str, scenario: Scenario, payload: Any, seconds: float) -
                 if is_gathered:
                     results = await _gathered(results)
                 times.append((ended := perf_counter()) - began)
-                if ended > until:
+                # Comparing arrays would push them out of the cache.
+                if ended > until or isinstance(payload, bytes):
                     assert is_same(results[-1], payload), "wrong result"
+                if ended > until:
                     return
                 del results
 

@@ -187,9 +187,7 @@ class Decoder {
 
   nb::object key() {
     nb::object key = item();
-    const bool hash_may_run_python =
-        !PyUnicode_CheckExact(key.ptr()) && !PyLong_CheckExact(key.ptr());
-    if (hash_may_run_python) pause_.end();
+    if (key_may_run_python(key)) pause_.end();
     return key;
   }
 

@@ -190,8 +190,7 @@ bool Encoder::mapping(PyObject* dict, Tag key_tag) {
   Py_ssize_t left = PyDict_GET_SIZE(dict), position = 0;
   length(left);
   for (PyObject *key, *value; PyDict_Next(dict, &position, &key, &value); --left) {
-    const bool key_may_run_python = !PyUnicode_CheckExact(key) && !PyLong_CheckExact(key);
-    const nb::object held = key_may_run_python ? nb::borrow(value) : nb::object();
+    const nb::object held = key_may_run_python(key) ? nb::borrow(value) : nb::object();
     if (!item(key, key_tag) || !item(value)) return false;
   }
   return left == 0;

@@ -23,6 +23,11 @@ inline void check(int status) {
   if (status < 0) throw nb::python_error();
 }
 
+// False only where neither hashing nor encoding it can.
+inline bool key_may_run_python(nb::handle key) {
+  return !PyUnicode_CheckExact(key.ptr()) && !PyLong_CheckExact(key.ptr());
+}
+
 // At exit, Python up to 3.13 ends a daemon thread that asks for the GIL by unwinding its stack.
 // Our destructors would then touch objects without the GIL, so the thread stays here instead.
 template <typename Action>

@@ -29,8 +29,9 @@ def empty(shape: int | Iterable[int], dtype: Any = float) -> Any:
 
 
 def empty_in(memory: _native.Memory | None, shape: Any, dtype: Any) -> Any:
+    shape = tuple(shape) if hasattr(shape, "__iter__") else (shape,)
     count = 1
-    for size in (shape := shape if type(shape) is tuple else _as_tuple(shape)):
+    for size in shape:
         if not hasattr(size, "__index__"):
             raise TypeError(
                 f"The shape must be an integer or a tuple of integers, but it has {size!r}. "
@@ -54,10 +55,6 @@ def empty_in(memory: _native.Memory | None, shape: Any, dtype: Any) -> Any:
             "Choose a dtype of fixed size, or use numpy.empty."
         )
     return numpy.ndarray(shape, dtype, _borrow(memory, count * dtype.itemsize))
-
-
-def _as_tuple(shape: Any) -> tuple[Any, ...]:
-    return tuple(shape) if hasattr(shape, "__iter__") else (shape,)
 
 
 def _borrow(memory: _native.Memory | None, size: int) -> Any:
