@@ -26,8 +26,8 @@ def is_plain(value: Any) -> bool:
     )
 
 
-def dtype_name(tensor: "torch.Tensor") -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def dtype_name(dtype: "torch.dtype") -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def describe(tensor: "torch.Tensor", landing: str | None) -> tuple[Form, int, int] | None:
@@ -43,7 +43,7 @@ def describe(tensor: "torch.Tensor", landing: str | None) -> tuple[Form, int, in
     else:
         device = tensor.device.type if landing == "default" else landing
     requires_grad = tensor.requires_grad and landing is None
-    form = dtype_name(tensor), (*tensor.shape,), strides, requires_grad, device
+    form = dtype_name(tensor.dtype), (*tensor.shape,), strides, requires_grad, device
     is_in_place = is_dense and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
     return form, tensor.data_ptr() if is_in_place else 0, tensor.nbytes
 

@@ -18,7 +18,7 @@ def connect(plan: Plan) -> Plan:
     for value in plan.outputs:
         consumers[value].append(DRIVER)
     for step in plan.steps:
-        if step.reports_to_driver and is_read.isdisjoint(step.results()):
+        if is_read.isdisjoint(step.results()):
             consumers[Done(step.id)].append(DRIVER)
     edges = tuple(
         Edge(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_asyncdag.compiler.tensor_plan import Action, Group, Route, TensorHint, Transmit
+from ray_asyncdag.compiler.tensor_plan import Action, Group, Route, TensorHint
 
 # Each process has a seat: the driver's is 0, and actors follow in order of first use.
 DRIVER = 0
@@ -97,11 +97,6 @@ class Step:
         """Each value that must exist before the step can run, once."""
         values = [value for value in self.passed_values() if not isinstance(value, Constant)]
         return list(dict.fromkeys([Start(), *values] if self.awaits_start else values))
-
-    @property
-    def reports_to_driver(self) -> bool:
-        """A transmit reads no ring, and its readers report for it."""
-        return not isinstance(self.action, Transmit)
 
     def results(self) -> list[Result]:
         return [Result(self.id, index) for index in range(self.num_returns)]

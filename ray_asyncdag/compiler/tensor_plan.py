@@ -87,7 +87,7 @@ class Announce:
 
 @dataclass(frozen=True)
 class Transmit:
-    """buffers -> nothing."""
+    """buffers -> None, or a correction if another call may have changed them in transit."""
 
     transfer: int
     legs: tuple[Leg, ...]
@@ -103,7 +103,7 @@ class Receive:
 
 @dataclass(frozen=True)
 class Assemble:
-    """The rest of the value, and the tensors -> the value."""
+    """The rest of the value, the tensors, and their correction -> the value."""
 
 
 @dataclass(frozen=True)

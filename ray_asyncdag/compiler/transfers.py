@@ -73,7 +73,7 @@ class _Rewriter:
         self._transfers = itertools.count()
         self._new_ids: dict[int, int] = {}
         # For a value and a reader: first the parts that have arrived, then the assembled value.
-        self._arrived: dict[tuple[Value, int], tuple[Value, Value]] = {}
+        self._arrived: dict[tuple[Value, int], list[Operand]] = {}
         self._assembled: dict[tuple[Value, int], Value] = {}
         self._on_devices = self._choose_channels()
         ends = (
@@ -144,9 +144,7 @@ class _Rewriter:
             key = value, step.seat
             if parts := self._arrived.pop(key, None):
                 # As late as possible, so that an overlapped transfer has time to finish.
-                self._assembled[key] = Result(
-                    self._add(step.seat, "assemble", Assemble(), [*parts])
-                )
+                self._assembled[key] = Result(self._add(step.seat, "assemble", Assemble(), parts))
             return self._assembled.get(key) or self._renumbered(value)
 
         return tuple(
@@ -175,12 +173,14 @@ class _Rewriter:
         transfer, legs = next(self._transfers), self._legs(value)
         source = self._plan.steps[value.step]
         self._hints[rest] = self._plan.hints[value]
-        self._add(source.seat, f"{source.method}:transmit", Transmit(transfer, legs), [buffers])
+        name = f"{source.method}:transmit"
+        correction = Result(self._add(source.seat, name, Transmit(transfer, legs), [buffers]))
+        self._hints[correction] = TensorHint("shm", device="cpu")
         for leg in legs:
             for rank in leg.readers:
                 seat = self._router.groups[leg.group].seats[rank]
                 receive = self._add(seat, "receive", Receive(transfer, leg), [descriptions])
-                self._arrived[value, seat] = rest, Result(receive)
+                self._arrived[value, seat] = [rest, Result(receive), correction]
 
     def _add_collective(self, collective: Collective, ranks: list[Step]) -> None:
         choice, group = self._router.choose_for_collective(collective)

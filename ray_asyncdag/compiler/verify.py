@@ -30,7 +30,7 @@ def verify(plan: Plan) -> None:
             raise ValueError(f"The graph would overrun a ring: a reader never takes {value}.")
     _check_transfers(plan)
     for step in plan.steps:
-        if step.reports_to_driver and not any(
+        if not any(
             value in readers or value in read_by_seat[step.seat]
             for value in (*step.results(), Done(step.id))
         ):

@@ -11,6 +11,7 @@ from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
 
 class CommunicatorTransport(Transport):
     takes_packed_bytes = False
+    sends_in_place = False
 
     def __init__(self, communicator: Any, device: torch.device) -> None:
         self.device = device

@@ -8,7 +8,7 @@ import torch
 from ray_asyncdag.channels import pickling, tensors
 from ray_asyncdag.channels.devices import packing
 from ray_asyncdag.channels.devices.packing import Description
-from ray_asyncdag.channels.devices.transport import Transport, Wait
+from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
 
 # The value without its device tensors: None for a bare tensor, or else a pickle with its
 # attachments and buffers, the places of the tensors, those of CuPy arrays, and the ObjectRefs,
@@ -24,58 +24,42 @@ class Announcer:
     """Does all that can fail on the writer's side, before readers hear of a transfer."""
 
     def __init__(
-        self,
-        transport: Transport,
-        must_copy: bool,
-        may_reuse: bool,
-        static_shape: bool,
-        direct_return: bool,
+        self, transport: Transport, must_copy: bool, static_shape: bool, direct_return: bool
     ) -> None:
-        """`may_reuse` says that each transfer has ended before the next announcement."""
         self._device = transport.device
-        self._may_reuse = may_reuse
-        self._last: tuple[tuple[Description, ...], list[torch.Tensor]] | None = None
-        self._is_on_cpu = self._device.type == "cpu"
         self._may_pack = transport.takes_packed_bytes
-        self._must_copy = must_copy
+        self._must_copy = must_copy or not transport.sends_in_place
         self._static_shape, self._direct_return = static_shape, direct_return
         self._first_descriptions: tuple[Description, ...] | None = None
 
+    def copy_from_now_on(self) -> None:
+        self._must_copy = True
+
     def _travels(self, value: Any) -> bool:
         if tensors.is_plain(value):
-            return bool(value.is_cpu if self._is_on_cpu else value.device.type == self._device.type)
+            return bool(value.device.type == self._device.type)
         return self._device.type == "cuda" and is_cupy_array(value)
 
-    def __call__(self, value: Any) -> tuple[tuple[Description, ...], Rest, list[torch.Tensor]]:
-        if self._last is not None and type(value) is torch.Tensor:
-            descriptions, buffers = self._last
-            if (
-                value.shape == buffers[0].shape
-                and value.dtype is buffers[0].dtype
-                and self._travels(value)
-            ):
-                # A fresh buffer would cost page faults, on top of the copy.
-                buffers[0].copy_(value.detach() if value.requires_grad else value)
-                return descriptions, None, buffers
-        rest: Rest = None
-        if tensors.is_plain(value) and self._travels(value):
-            found = [value]
-        elif self._direct_return and not self._travels(value):
+    def __call__(
+        self, value: Any
+    ) -> tuple[tuple[Description, ...], Rest, list[torch.Tensor], bool]:
+        """The last two are the buffers to transmit, and whether they may be the actor's own."""
+        must_copy = self._must_copy
+        if tensors.is_plain(value) and value.device == self._device and value.numel():
+            descriptions = packing.describe_one(value.dtype, value.shape)
+            self._check_static(descriptions)
+            return descriptions, None, [packing.ready(value, must_copy)], not must_copy
+        if self._direct_return and not self._travels(value):
             raise ValueError(
                 f"An edge with _direct_return=True must return one {self._device.type} tensor, "
                 f"not {type(value).__name__}. Leave that option out to send other values."
             )
-        else:
-            found, rest = self._cut(value)
-        found = [t if t.device == self._device else t.to(self._device) for t in found]
+        found, rest = self._cut(value)
+        found = [tensor.to(self._device) for tensor in found]
         descriptions = packing.describe(found)
-        if self._static_shape:
-            self._check_static(descriptions)
+        self._check_static(descriptions)
         layout = packing.layout_of(descriptions, self._may_pack)
-        buffers = packing.pack(found, layout, self._must_copy)
-        if self._may_reuse and self._must_copy:
-            self._last = (descriptions, buffers) if rest is None and buffers else None
-        return descriptions, rest, buffers
+        return descriptions, rest, packing.pack(found, layout, must_copy), not must_copy
 
     def _cut(self, value: object) -> tuple[list[torch.Tensor], Rest]:
         data, attachments, buffers, refs = pickling.dump(
@@ -92,6 +76,8 @@ class Announcer:
         return found, (data, attachments, buffers, places, of_cupy, refs)
 
     def _check_static(self, descriptions: tuple[Description, ...]) -> None:
+        if not self._static_shape:
+            return
         if self._first_descriptions is None:
             self._first_descriptions = descriptions
         if descriptions != self._first_descriptions:
@@ -103,11 +89,11 @@ class Announcer:
 
 def receive(
     transport: Transport, writer: int, descriptions: tuple[Description, ...]
-) -> tuple[list[torch.Tensor], Wait | None]:
+) -> tuple[list[torch.Tensor], list[torch.Tensor], Wait]:
+    """The buffers that are being filled, and the tensors that they will hold."""
     layout = packing.layout_of(descriptions, transport.takes_packed_bytes)
-    with transport.allocating():
-        buffers, received = packing.allocate(layout, transport.device)
-    return received, transport.receive(buffers, writer) if buffers else None
+    buffers, received = transport.allocate(layout)
+    return buffers, received, transport.receive(buffers, writer) if buffers else no_wait
 
 
 def assemble(rest: Rest, received: list[torch.Tensor]) -> Any:

@@ -54,7 +54,7 @@ class GlooTransport(Transport):
             wait = self._started([self._group.send([t], readers[0], _DATA_TAG) for t in tensors])
         else:
             wait = self._broadcast(tensors, self._rank)
-        # Dropping a send's handle cancels it, and with overlap nobody else keeps it.
+        # Dropping a send's handle cancels it, and nobody else keeps that of a copy.
         self._unfinished.append(wait)
         if len(self._unfinished) > _MOST_UNFINISHED:
             self._unfinished.popleft()()

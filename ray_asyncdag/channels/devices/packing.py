@@ -11,6 +11,8 @@ from ray_asyncdag.channels.tensors import dtype_name
 
 # The name of the dtype, and the shape.
 Description = tuple[str, tuple[int, ...]]
+# The buffers to receive into, and the tensors that they then hold.
+Allocation = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 # Below this, a transfer of its own costs more than a copy.
 _LARGEST_PACKED = 1 << 20
@@ -18,7 +20,12 @@ _ALIGNMENT = 64
 
 
 def describe(tensors: Sequence[torch.Tensor]) -> tuple[Description, ...]:
-    return tuple([(dtype_name(tensor), (*tensor.shape,)) for tensor in tensors])
+    return tuple([describe_one(tensor.dtype, tensor.shape)[0] for tensor in tensors])
+
+
+@functools.lru_cache(maxsize=256)
+def describe_one(dtype: torch.dtype, shape: torch.Size) -> tuple[Description, ...]:
+    return ((dtype_name(dtype), (*shape,)),)
 
 
 @dataclass(frozen=True)
@@ -47,17 +54,20 @@ def layout_of(descriptions: tuple[Description, ...], may_pack: bool) -> Layout:
 
 
 def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return copy.copy_(tensor.detach())
+    """Conjugation and negation, which a tensor may only be flagged with, are carried out."""
+    detached = tensor.detach() if tensor.requires_grad else tensor
+    return detached.clone(memory_format=torch.contiguous_format)
+
+
+def ready(tensor: torch.Tensor, must_copy: bool) -> torch.Tensor:
+    """With `must_copy`, later changes to the tensor do not reach the buffer."""
+    if must_copy or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        return contiguous_copy(tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> list[torch.Tensor]:
-    """With `must_copy`, later changes to the tensors do not reach the buffers."""
-    buffers = []
-    for index in layout.alone:
-        tensor = tensors[index]
-        is_ready = tensor.is_contiguous() and not (must_copy or tensor.is_conj() or tensor.is_neg())
-        buffers.append(tensor.detach() if is_ready else contiguous_copy(tensor))
+    buffers = [ready(tensors[index], must_copy) for index in layout.alone]
     if layout.offsets:
         sources = [tensors[index] for index in layout.offsets]
         # Zeroed, so that the padding carries nothing of what the memory held before.
@@ -68,10 +78,9 @@ def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> li
     return buffers
 
 
-def allocate(layout: Layout, device: torch.device) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """The buffers to receive into, and the tensors that they then hold."""
+def allocate(layout: Layout, device: torch.device) -> Allocation:
     if layout.alone == [0] and len(layout.shapes) == 1:
-        only = [torch.empty(layout.shapes[0], dtype=layout.dtypes[0], device=device)]
+        only = [torch.empty(size=layout.shapes[0], dtype=layout.dtypes[0], device=device)]
         return only, only
     inside, packed = {}, []
     if layout.offsets:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ray_asyncdag.channels.devices import packing
+
 # Call before using a transfer's result. It blocks the host, or only makes the GPU's stream wait.
 Wait = Callable[[], object]
 
@@ -23,6 +25,8 @@ class Transport(abc.ABC):
     device: torch.device
     # False if tensors must be sent one by one, with their own shapes and dtypes.
     takes_packed_bytes = True
+    # False if a send may still read its tensors after its Wait, unordered with later work.
+    sends_in_place = True
 
     @abc.abstractmethod
     def send(self, tensors: Sequence[torch.Tensor], readers: Sequence[int]) -> Wait: ...
@@ -40,9 +44,8 @@ class Transport(abc.ABC):
     def reduce_scatter(self, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:
         raise NotImplementedError
 
-    def allocating(self) -> contextlib.AbstractContextManager[object]:
-        """Tensors to receive into are made inside this."""
-        return contextlib.nullcontext()
+    def allocate(self, layout: packing.Layout) -> packing.Allocation:
+        return packing.allocate(layout, self.device)
 
     def check(self) -> None:  # noqa: B027
         """Raises if a transfer has failed in the background."""

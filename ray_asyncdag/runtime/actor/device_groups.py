@@ -9,7 +9,7 @@ from typing import Any
 import ray
 import torch
 
-from ray_asyncdag.channels.devices import gloo, ipc, own_gpu
+from ray_asyncdag.channels.devices import gloo, ipc, own_gpu, packing
 from ray_asyncdag.channels.devices.communicator import CommunicatorTransport
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from ray_asyncdag.channels.devices.transport import Transport
@@ -178,8 +178,7 @@ def _warm_up(transport: Transport, rank: int, legs: list[Leg], reduces: bool) ->
         if leg.writer == rank:
             transport.send([pattern], leg.readers)()
             continue
-        with transport.allocating():
-            received = torch.empty_like(pattern)
+        (received,), _ = transport.allocate(packing.layout_of(packing.describe([pattern]), True))
         transport.receive([received], leg.writer)()
         if not torch.equal(received, pattern):
             raise RuntimeError("A trial transfer arrived with the wrong contents.")

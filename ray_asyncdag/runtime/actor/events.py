@@ -10,7 +10,7 @@ from ray_asyncdag._ray import this_actor
 from ray_asyncdag.channels import loans
 from ray_asyncdag.errors import GraphMemoryError, TransferError
 from ray_asyncdag.runtime import failures
-from ray_asyncdag.runtime.actor import profilers
+from ray_asyncdag.runtime.actor import in_transit, profilers
 from ray_asyncdag.runtime.actor.finishers import Finishers
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.link import Link, Signal
@@ -40,6 +40,7 @@ class ProgramEvents:
     def take_over(self) -> None:
         """Runs before a step, unless the last step in this process was of the same graph."""
         loans.lender.set(weakref.ref(self._memory))
+        in_transit.protect(may_wait=False)
 
     def split_returns(self, step: int, result: Any) -> tuple[Any, ...]:
         expected = self._steps[step].num_returns

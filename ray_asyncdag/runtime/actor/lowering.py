@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Value
-from ray_asyncdag.compiler.tensor_plan import Announce, Transmit, Vote
+from ray_asyncdag.compiler.tensor_plan import Announce, Vote
 from ray_asyncdag.runtime.actor.finishers import DEFERRED_TYPES
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.specs import ProgramSpec, ReceiveSpec, ResultSpec, StepSpec
@@ -23,14 +23,6 @@ def lower(
     registers: dict[Value, int] = {
         value: index for index, value in enumerate([*share.constants, *last_reader])
     }
-
-    def reads_actors_state(step: Step | None) -> bool:
-        """Whether it follows a method at once to read what that returned, with no copy between."""
-        if step is None or share.tensors is None:
-            return False
-        if isinstance(step.action, Transmit):
-            return not share.tensors.copies_before_sending(step.action.legs[0].group)
-        return isinstance(step.action, Announce)
 
     def lower_step(step: Step, following: Step | None) -> StepSpec:
         reads = step.reads()
@@ -55,7 +47,8 @@ def lower(
             leaf_outbox=outboxes.get(Done(step.id)),
             reaches_driver=not to_driver.isdisjoint([*step.results(), Done(step.id)]),
             takes_lock=step.action is None or isinstance(step.action, Vote),
-            leaves_lock_held=reads_actors_state(following),
+            # An announcement follows its method at once, and reads what that returned.
+            leaves_lock_held=following is not None and isinstance(following.action, Announce),
         )
 
     return ProgramSpec(

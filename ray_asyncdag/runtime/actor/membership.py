@@ -69,7 +69,9 @@ def join(instance: object, invitation: Invitation, share: Share) -> dict[int, An
             groups = device_groups.DeviceGroups(share.tensors, share.seat, share.name)
             unless_joined.callback(groups.close, False, lambda: None)
             offers = groups.make_offers()
-            steps = tensor_steps.TensorSteps(share.tensors, groups.transports, host().can_suspend)
+            steps = tensor_steps.TensorSteps(
+                share.tensors, groups.transports, host().can_suspend, host().lock is not None
+            )
             tensor_step = steps.function_for
 
         def function_for(step: Step) -> Callable[..., Any]:

@@ -23,11 +23,6 @@ class TensorShare:
     registered: Any
     handles: dict[int, Any]
 
-    def copies_before_sending(self, group: int) -> bool:
-        """Only a transfer queued on the compute stream is safe from the actor's next call."""
-        channel = next(each.channel for each in self.groups if each.id == group)
-        return self.overlaps or channel not in (Channel.NCCL, Channel.IPC)
-
 
 @dataclass(frozen=True)
 class Share:

@@ -1,37 +1,41 @@
 """The functions behind a Plan's tensor steps."""
 
-import asyncio
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag.channels.devices import collectives, edges
-from ray_asyncdag.channels.devices.gloo import GlooTransport
-from ray_asyncdag.channels.devices.transport import Transport, Wait
+from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
 from ray_asyncdag.compiler.plan import Step
 from ray_asyncdag.compiler.tensor_plan import Announce, Assemble, Receive, Reduce, Transmit, Vote
 from ray_asyncdag.errors import TransferError
+from ray_asyncdag.runtime.actor.in_transit import Guard
 from ray_asyncdag.runtime.actor.share import TensorShare
+from ray_asyncdag.runtime.actor.side_thread import SideThread
 
 Function = Callable[..., Any]
+Shipment = tuple[list[Any], Guard | None]
+Arrival = tuple[list[Any], list[Any], Wait]
 
 
 class TensorSteps:
     """Steps are made before their groups are open, so they look their transports up later."""
 
     def __init__(
-        self, share: TensorShare, transports: dict[int, Transport], is_async: bool
+        self, share: TensorShare, transports: dict[int, Transport], is_async: bool, has_lock: bool
     ) -> None:
-        self._share = share
+        self._overlaps = share.overlaps
         self._transports = transports
-        self._is_async = is_async
+        self._side_thread = SideThread() if is_async else None
+        # Only with the lock can other calls be held back from tensors in transit.
+        self._must_copy = share.overlaps or not has_lock
+        self._announcers: dict[int, edges.Announcer] = {}
         self._unfinished: dict[int, Wait] = {}
 
     def function_for(self, step: Step) -> Function:
         match step.action:
             case Announce() as action:
-                announcer = functools.cache(functools.partial(self._announcer, action))
-                return lambda value: announcer()(value)
+                return functools.partial(self._announce, step.id, action)
             case Transmit() as action:
                 return self._blocking(functools.partial(self._transmit, action))
             case Receive() as action:
@@ -46,49 +50,58 @@ class TensorSteps:
 
     def _blocking(self, function: Function) -> Function:
         """An async actor's loop must go on while a transfer waits for its peer."""
-        return functools.partial(asyncio.to_thread, function) if self._is_async else function
+        return functools.partial(self._side_thread.run, function) if self._side_thread else function
 
-    def _announcer(self, action: Announce) -> edges.Announcer:
-        transport = self._transports[action.group]
-        must_copy = self._is_async or self._share.copies_before_sending(action.group)
-        may_reuse = isinstance(transport, GlooTransport) and not self._share.overlaps
-        hint = action.hint
-        return edges.Announcer(
-            transport, must_copy, may_reuse, hint.static_shape, hint.direct_return
-        )
+    def _announce(self, step: int, action: Announce, value: Any) -> tuple[Any, Any, Shipment]:
+        if (announcer := self._announcers.get(step)) is None:
+            transport, hint = self._transports[action.group], action.hint
+            announcer = self._announcers[step] = edges.Announcer(
+                transport, self._must_copy, hint.static_shape, hint.direct_return
+            )
+        descriptions, rest, buffers, is_in_place = announcer(value)
+        # One snapshot shows that calls meet this edge's transfers, and copies spare them the wait.
+        guard = Guard(buffers, announcer.copy_from_now_on) if is_in_place and buffers else None
+        return descriptions, rest, (buffers, guard)
 
-    def _transmit(self, action: Transmit, buffers: list[Any]) -> None:
+    def _transmit(self, action: Transmit, shipment: Shipment) -> list[Any] | None:
+        buffers, guard = shipment
+        if guard is not None and guard.snapshot is not None:
+            buffers, guard = guard.snapshot, None
         try:
             for leg in action.legs if buffers else ():
                 wait = self._transports[leg.group].send(buffers, leg.readers)
-                if not self._share.overlaps:
+                if guard is not None:
                     wait()
         except Exception as error:
             raise _broken(error) from error
+        finally:
+            if guard is not None:
+                guard.end()
+        return None if guard is None else guard.snapshot
 
-    def _receive(self, action: Receive, descriptions: Any) -> tuple[list[Any], Wait | None]:
+    def _receive(self, action: Receive, descriptions: Any) -> Arrival:
         try:
             # If the execution failed in between, no step has waited for the last one.
-            if (abandoned := self._unfinished.pop(action.transfer, None)) is not None:
-                abandoned()
+            self._unfinished.pop(action.transfer, no_wait)()
             transport = self._transports[action.leg.group]
-            received, wait = edges.receive(transport, action.leg.writer, descriptions)
-            if wait is not None and self._share.overlaps:
+            buffers, received, wait = edges.receive(transport, action.leg.writer, descriptions)
+            if self._overlaps:
                 self._unfinished[action.transfer] = wait
-                return received, wait
-            if wait is not None:
-                wait()
-            return received, None
+                return buffers, received, wait
+            wait()
+            return buffers, received, no_wait
         except Exception as error:
             raise _broken(error) from error
 
-    def _assemble(self, rest: edges.Rest, arrival: tuple[list[Any], Wait | None]) -> Any:
-        received, wait = arrival
-        if wait is not None:
-            try:
-                wait()
-            except Exception as error:
-                raise _broken(error) from error
+    def _assemble(self, rest: edges.Rest, arrival: Arrival, correction: list[Any] | None) -> Any:
+        buffers, received, wait = arrival
+        try:
+            wait()
+        except Exception as error:
+            raise _broken(error) from error
+        if correction is not None:
+            for buffer, right in zip(buffers, correction, strict=True):
+                buffer.copy_(right)
         return edges.assemble(rest, received)
 
     def _vote(self, action: Vote, *values: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
-from ray_asyncdag.runtime.actor import profilers, thread_settings
+from ray_asyncdag.runtime.actor import in_transit, profilers, thread_settings
 
 OnEnd = Callable[[BaseException | None], None]
 
@@ -94,6 +94,7 @@ def _locked(method: Method, lock: _native.ActorLock) -> Method:
             return method(*args, **kwargs)
         lock.acquire()
         try:
+            in_transit.protect(may_wait=True)
             result = method(*args, **kwargs)
         finally:
             lock.release()
@@ -102,6 +103,7 @@ def _locked(method: Method, lock: _native.ActorLock) -> Method:
     def stream(generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         lock.acquire()
         try:
+            in_transit.protect(may_wait=True)
             return (yield from generator)
         finally:
             lock.release()

@@ -29,6 +29,7 @@ def capture() -> Settings:
                 settings["autocast", kind] = autocast, functools.partial(_set_autocast, kind)
         if torch.cuda.is_initialized():
             settings["cuda device"] = torch.cuda.current_device(), torch.cuda.set_device
+            settings["cuda stream"] = torch.cuda.current_stream(), torch.cuda.set_stream
     return settings
 
 
