@@ -23,32 +23,26 @@ def is_cupy_array(value: object) -> bool:
 class Announcer:
     """Does all that can fail on the writer's side, before readers hear of a transfer."""
 
-    def __init__(
-        self, transport: Transport, must_copy: bool, static_shape: bool, direct_return: bool
-    ) -> None:
+    def __init__(self, transport: Transport, static_shape: bool, direct_return: bool) -> None:
         self._device = transport.device
         self._may_pack = transport.takes_packed_bytes
-        self._must_copy = must_copy or not transport.sends_in_place
         self._static_shape, self._direct_return = static_shape, direct_return
         self._first_descriptions: tuple[Description, ...] | None = None
-
-    def copy_from_now_on(self) -> None:
-        self._must_copy = True
 
     def _travels(self, value: Any) -> bool:
         if tensors.is_plain(value):
             return bool(value.device.type == self._device.type)
         return self._device.type == "cuda" and is_cupy_array(value)
 
-    def __call__(
-        self, value: Any
-    ) -> tuple[tuple[Description, ...], Rest, list[torch.Tensor], bool]:
-        """The last two are the buffers to transmit, and whether they may be the actor's own."""
-        must_copy = self._must_copy
-        if tensors.is_plain(value) and value.device == self._device and value.numel():
-            descriptions = packing.describe_one(value.dtype, value.shape)
-            self._check_static(descriptions)
-            return descriptions, None, [packing.ready(value, must_copy)], not must_copy
+    def announce(
+        self, value: Any, must_copy: bool
+    ) -> tuple[tuple[Description, ...], Rest, list[torch.Tensor]]:
+        """The last are the buffers to transmit."""
+        if tensors.is_plain(value) and value.device == self._device and all(shape := value.shape):
+            descriptions = packing.describe_one(value.dtype, shape)
+            if self._static_shape:
+                self._check_static(descriptions)
+            return descriptions, None, [packing.ready(value, must_copy)]
         if self._direct_return and not self._travels(value):
             raise ValueError(
                 f"An edge with _direct_return=True must return one {self._device.type} tensor, "
@@ -57,9 +51,10 @@ class Announcer:
         found, rest = self._cut(value)
         found = [tensor.to(self._device) for tensor in found]
         descriptions = packing.describe(found)
-        self._check_static(descriptions)
+        if self._static_shape:
+            self._check_static(descriptions)
         layout = packing.layout_of(descriptions, self._may_pack)
-        return descriptions, rest, packing.pack(found, layout, must_copy), not must_copy
+        return descriptions, rest, packing.pack(found, layout, must_copy)
 
     def _cut(self, value: object) -> tuple[list[torch.Tensor], Rest]:
         data, attachments, buffers, refs = pickling.dump(
@@ -76,8 +71,6 @@ class Announcer:
         return found, (data, attachments, buffers, places, of_cupy, refs)
 
     def _check_static(self, descriptions: tuple[Description, ...]) -> None:
-        if not self._static_shape:
-            return
         if self._first_descriptions is None:
             self._first_descriptions = descriptions
         if descriptions != self._first_descriptions:

@@ -5,44 +5,52 @@ call to this actor. So a call that wants to start waits a moment for the transfe
 snapshot, which replaces whatever the readers have received.
 """
 
-import threading
+import time
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 _PATIENCE_SECONDS = 0.02
 _SLOWEST_BYTES_PER_SECOND = 500e6
+_POLL_SECONDS = 200e-6
 
-# Weak, because an execution that fails after its announcement never transmits.
+# Not a WeakSet, which one thread cannot list while another adds to it.
 _guards: set["weakref.ref[Guard]"] = set()
 
 
 class Guard:
-    def __init__(self, tensors: list[Any], on_snapshot: Callable[[], None]) -> None:
-        """Call with the actor's lock held."""
-        self.snapshot: list[Any] | None = None
-        self._tensors, self._on_snapshot = tensors, on_snapshot
-        self._under_way = threading.Lock()
-        self._under_way.acquire()
-        self._entry = weakref.ref(self, _guards.discard)
-        _guards.add(self._entry)
+    """Of one edge. Its writer sets `tensors` under the actor's lock, and clears them once sent."""
 
-    def end(self) -> None:
+    def __init__(self, must_copy: bool) -> None:
+        self.must_copy = must_copy
+        self.tensors: list[Any] | None = None
+        self.snapshot: list[Any] | None = None
+        self._old_data: list[Any] = []
+        _guards.add(weakref.ref(self, _guards.discard))
+
+    def end(self) -> list[Any] | None:
         """Call once the transfer is over, or queued ahead of all later work on the GPU."""
-        _guards.discard(self._entry)
-        self._under_way.release()
+        snapshot, self.tensors, self.snapshot, self._old_data = self.snapshot, None, None, []
+        return snapshot
 
     def protect(self, may_wait: bool) -> None:
-        size = sum(tensor.nbytes for tensor in self._tensors)
-        patience = _PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
-        if not self._under_way.acquire(timeout=patience if may_wait else 0):
-            # The call may give a tensor new data, and the transfer still reads the old.
-            self._tensors = [tensor.detach() for tensor in self._tensors]
-            copies = [tensor.clone() for tensor in self._tensors]
-            # If another thread was first, its call may have changed the tensors meanwhile.
-            self.snapshot = self.snapshot or copies
-            self._on_snapshot()
-        _guards.discard(self._entry)
+        if (tensors := self.tensors) is None:
+            return
+        size = sum(tensor.nbytes for tensor in tensors)
+        deadline = time.monotonic() + _PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+        while may_wait and self._is_exposed(tensors) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if not self._is_exposed(tensors):
+            return
+        # The call may give a tensor new data, while the transfer still reads the old.
+        old_data = [tensor.detach() for tensor in tensors]
+        copies = [tensor.clone() for tensor in old_data]
+        # If another thread was first, its call may have changed the tensors meanwhile.
+        if self._is_exposed(tensors):
+            # Calls do meet this edge's transfers, so copies spare them the wait from now on.
+            self.snapshot, self._old_data, self.must_copy = copies, old_data, True
+
+    def _is_exposed(self, tensors: list[Any]) -> bool:
+        return self.tensors is tensors and self.snapshot is None
 
 
 def protect(may_wait: bool) -> None:

@@ -14,7 +14,7 @@ from ray_asyncdag.runtime.actor.share import TensorShare
 from ray_asyncdag.runtime.actor.side_thread import SideThread
 
 Function = Callable[..., Any]
-Shipment = tuple[list[Any], Guard | None]
+Shipment = tuple[list[Any], Guard]
 Arrival = tuple[list[Any], list[Any], Wait]
 
 
@@ -29,7 +29,7 @@ class TensorSteps:
         self._side_thread = SideThread() if is_async else None
         # Only with the lock can other calls be held back from tensors in transit.
         self._must_copy = share.overlaps or not has_lock
-        self._announcers: dict[int, edges.Announcer] = {}
+        self._writers: dict[int, tuple[edges.Announcer, Guard]] = {}
         self._unfinished: dict[int, Wait] = {}
 
     def function_for(self, step: Step) -> Function:
@@ -53,31 +53,30 @@ class TensorSteps:
         return functools.partial(self._side_thread.run, function) if self._side_thread else function
 
     def _announce(self, step: int, action: Announce, value: Any) -> tuple[Any, Any, Shipment]:
-        if (announcer := self._announcers.get(step)) is None:
+        if step not in self._writers:
             transport, hint = self._transports[action.group], action.hint
-            announcer = self._announcers[step] = edges.Announcer(
-                transport, self._must_copy, hint.static_shape, hint.direct_return
+            self._writers[step] = (
+                edges.Announcer(transport, hint.static_shape, hint.direct_return),
+                Guard(self._must_copy or not transport.sends_in_place),
             )
-        descriptions, rest, buffers, is_in_place = announcer(value)
-        # One snapshot shows that calls meet this edge's transfers, and copies spare them the wait.
-        guard = Guard(buffers, announcer.copy_from_now_on) if is_in_place and buffers else None
+        announcer, guard = self._writers[step]
+        descriptions, rest, buffers = announcer.announce(value, guard.must_copy)
+        # These replace what an execution left that failed between announcing and transmitting.
+        guard.tensors, guard.snapshot = None if guard.must_copy else buffers, None
         return descriptions, rest, (buffers, guard)
 
     def _transmit(self, action: Transmit, shipment: Shipment) -> list[Any] | None:
         buffers, guard = shipment
-        if guard is not None and guard.snapshot is not None:
-            buffers, guard = guard.snapshot, None
+        if guard.snapshot is not None:
+            buffers = guard.end() or buffers
         try:
             for leg in action.legs if buffers else ():
                 wait = self._transports[leg.group].send(buffers, leg.readers)
-                if guard is not None:
+                if guard.tensors:
                     wait()
         except Exception as error:
             raise _broken(error) from error
-        finally:
-            if guard is not None:
-                guard.end()
-        return None if guard is None else guard.snapshot
+        return guard.end()
 
     def _receive(self, action: Receive, descriptions: Any) -> Arrival:
         try:
