@@ -81,11 +81,14 @@ void bind_memory(nb::module_& module) {
     constexpr long kPidfdOpen = 434;
     return descriptor_or_error(syscall(kPidfdOpen, pid, 0), "pidfd_open");
   });
-  module.def("pages_under", [](nb::handle object) {
+  module.def("pages_under", [](nb::handle object, std::uintptr_t address) -> nb::object {
     const Lease& lease = Lease::of(object);
-    const Arena::Block& block = lease.memory->arena().block(lease.block);
-    return std::tuple(lease.memory, reinterpret_cast<std::uintptr_t>(lease.data), block.committed,
-                      block.trims);
+    if (lease.memory->has_left()) return nb::none();
+    Arena& arena = lease.memory->arena();
+    const auto start = reinterpret_cast<std::uintptr_t>(arena.data_for_gpu(lease.block));
+    const Arena::Block& block = arena.block(lease.block);
+    return nb::make_tuple(nb::make_tuple(lease.memory, start, block.committed, block.trims),
+                          address - reinterpret_cast<std::uintptr_t>(lease.data));
   });
   module.def("private_view", [](nb::handle object, std::uintptr_t address) -> nb::object {
     const Lease& lease = Lease::of(object);

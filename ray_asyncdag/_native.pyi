@@ -174,8 +174,12 @@ def refresh_classes() -> None: ...
 def set_budget(file: int, limit: int, /) -> None: ...
 def open_memfd(name: str, /) -> int: ...
 def open_pidfd(pid: int, /) -> int: ...
-def pages_under(lease: Lease, /) -> tuple[Memory, int, int, int]:
-    """Their owner, address and size, and how often they have been replaced."""
+def pages_under(lease: Lease, address: int, /) -> tuple[tuple[Memory, int, int, int], int] | None:
+    """The block's pages, and where in them `address` lies. None once the graph has ended.
+
+    They are given as their owner, their address in a mapping for the GPU alone, their size, and
+    how often they have been replaced.
+    """
 
 def private_view(lease: object, address: int, /) -> tuple[Lease, int] | None:
     """A copy-on-write Lease on the same block, and where in it the bytes at `address` lie."""

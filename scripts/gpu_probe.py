@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.gpu_actors import options_for_gpu_actor
 from ray_asyncdag import _native
-from ray_asyncdag.channels.devices import gloo, ipc
+from ray_asyncdag.channels.devices import gloo
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 
 
@@ -28,14 +28,15 @@ def open_transport(kind: str, rank: int, pipe: Any) -> Any:
     if kind == "gloo":
         meeting = gloo.Meeting("127.0.0.1")
         return gloo.GlooTransport(shared(lambda: meeting.offer), rank, 2), meeting
-    from ray_asyncdag.channels.devices import cuda_slots, nccl
+    from ray_asyncdag.channels.devices import ipc, nccl
 
-    lane = CudaLane(torch.device("cuda", rank % torch.cuda.device_count()), overlaps=False)
+    gpu = torch.device("cuda", rank % torch.cuda.device_count())
+    lane = CudaLane(gpu, overlaps=False, waits_on_host=False)
     if kind == "nccl":
-        return nccl.NcclTransport(lane, shared(nccl.new_id), rank, 2), None
+        return nccl.NcclTransport(nccl.Communicators(lane), shared(nccl.new_id), rank, 2), None
     listening = ipc.Meeting() if rank == 0 else None
     offer = shared(lambda: listening.offer)
-    return ipc.IpcTransport(cuda_slots.CudaSlots(lane), offer, listening), None
+    return ipc.IpcTransport(lane, offer, listening), None
 
 
 def run_rank(kind: str, rank: int, pipe: Any) -> None:
@@ -54,14 +55,16 @@ def run_rank(kind: str, rank: int, pipe: Any) -> None:
 
 
 def probe_pinning() -> None:
-    from cupy.cuda import runtime
+    from ray_asyncdag.channels.devices import cuda_driver
 
     file = _native.open_memfd("probe")
     os.ftruncate(file, 1 << 20)
     host = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
-    runtime.hostRegister(host.data_ptr(), host.nbytes, 1)
-    assert host.copy_(torch.ones_like(host, device="cuda")).all()
-    runtime.hostUnregister(host.data_ptr())
+    with cuda_driver.on_gpu(0):
+        cuda_driver.pin(host.data_ptr(), host.nbytes)
+        assert host.copy_(torch.ones_like(host, device="cuda")).all()
+        assert host.is_pinned()
+        cuda_driver.unpin(host.data_ptr())
 
 
 def main(kind: str) -> None:

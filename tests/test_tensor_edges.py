@@ -15,7 +15,7 @@ from ray.experimental.collective import allgather, allreduce, reducescatter
 from ray.experimental.util.types import ReduceOp
 
 from tests import transports
-from tests.helpers import HANG_SECONDS, run
+from tests.helpers import HANG_SECONDS, eventually, run
 from tests.transports import edge, reduced
 
 on_all = pytest.mark.parametrize("kind", transports.ALL)
@@ -182,6 +182,63 @@ def test_the_writers_next_steps_cannot_change_weights_in_transit(kind, ranks, bu
     assert all(len(seen[0]) == 1 and seen[0] == seen[1] for seen in graph.map(range(8)))
 
 
+def keep_weights(actor, count, device):
+    actor.seen[:] = [torch.zeros(count, device=device).add_(0)]
+
+
+def train_once(actor, _=None):
+    actor.seen[0].add_(1)
+
+
+def extremes(tensor):
+    return tensor.min().item(), tensor.max().item()
+
+
+@on_all
+def test_a_reader_may_call_the_writer_whose_tensor_waits_for_it(kind, ranks, build):
+    def call_writer(_):
+        time.sleep(0.1)
+        ray.get(writer.use.remote(train_once))
+
+    writer, reader, _ = ranks
+    count = 20_000_000 if kind.channel != "the given communicator" else 1000
+    ray.get(writer.use.remote(keep_weights, count, kind.device))
+    with InputNode() as inp:
+        weights = writer.use.bind(lambda actor, _: actor.seen[0], inp)
+        weights.with_tensor_transport(kind.transport)
+        called = reader.apply.bind(call_writer, inp)
+        graph = build([reader.apply.bind(lambda _, t: extremes(t), called, weights)], ranks[:2])
+    assert [run(graph, None) for _ in range(3)] == [[(step, step)] for step in range(3)]
+
+
+@on_all
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize("intruder", ["plain call", "other graph"])
+def test_a_swap_keeps_what_was_returned_while_it_waits(
+    kind, ranks, build, compiled, gate, tmp_path, late, intruder
+):
+    def publish(actor, rank, _):
+        (tmp_path / str(rank)).touch()
+        return gate(actor.seen[0]) if rank == late else actor.seen[0]
+
+    pair, early = ranks[:2], ranks[1 - late]
+    ray.get([actor.use.remote(keep_weights, 1000, kind.device) for actor in pair])
+    with InputNode() as inp:
+        other = compiled(early.use.bind(train_once, inp))
+    with InputNode() as inp:
+        sent = [actor.use.bind(publish, rank, inp) for rank, actor in enumerate(pair)]
+        swapped = [node.with_tensor_transport(kind.transport) for node in reversed(sent)]
+        graph = build([a.apply.bind(extremes, t) for a, t in zip(pair, swapped, strict=True)], pair)
+    refs = graph.execute(None)
+    eventually((tmp_path / str(1 - late)).exists)
+    training = other.execute(None) if intruder == "other graph" else early.use.remote(train_once)
+    time.sleep(0.1)
+    gate.open()
+    assert ray.get(refs, timeout=HANG_SECONDS) == [(0, 0), (0, 0)]
+    ray.get(training, timeout=HANG_SECONDS)
+    assert ray.get(early.use.remote(lambda actor: extremes(actor.seen[0]))) == (1, 1)
+
+
 @on_all
 def test_the_driver_and_the_writer_may_read_the_same_value(kind, ranks, build):
     a, b, _ = ranks
@@ -291,6 +348,23 @@ def test_cupy_arrays_stay_cupy_arrays(kind, ranks, build):
     assert run(graph, 3) == [("cupy", [2, 1, 0])]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [p for p in transports.ALL if p.id == "staging"])
+def test_an_input_may_go_to_the_gpu_without_blocking(kind, ranks, build):
+    def upload(actor, tensor):
+        torch.cuda._sleep(20_000_000)
+        actor.seen.append(tensor.to("cuda", non_blocking=True))
+        # The first result pins the block that later inputs use.
+        return actor.seen[0] if len(actor.seen) < 4 else None
+
+    with InputNode() as inp:
+        graph = build([ranks[0].use.bind(upload, inp).with_tensor_transport("shm", "cpu")])
+    for number in range(12):
+        run(graph, torch.full((100_000,), number))
+    seen = ray.get(ranks[0].use.remote(lambda actor: [*map(extremes, actor.seen)]))
+    assert seen == [(number, number) for number in range(12)]
+
+
 can_block = pytest.mark.parametrize(
     "kind", [p for p in transports.ALL if p.id in ("gloo", "gloo-overlap", "nccl", "ipc")]
 )
@@ -335,6 +409,39 @@ def test_a_death_during_a_transfer_is_an_error_not_half_a_tensor(kind, ranks, bu
     with pytest.raises(RayChannelError):
         graph.execute(1)
     graph.teardown()
-    assert ray.get(survivor.history.remote()) == []
+    # NCCL does not hold a method back until its tensor has come. Only its result is withheld.
+    assert kind.channel == "NCCL" or ray.get(survivor.history.remote()) == []
     outputs = edge(kind, survivor, lambda n: torch.ones(n, device=kind.device), ranks[1:2], len)
     assert run(build(outputs, ranks[:2]), 5) == [5]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [p for p in transports.ALL if p.id in ("nccl", "ipc")])
+@pytest.mark.parametrize("fault", ["death", "GPU fault"])
+def test_a_stream_that_waits_for_a_lost_writer_is_freed(kind, ranks, build, fault):
+    """The reader is in two groups, and the transfer that is stuck is not in the first."""
+
+    def make(is_last):
+        tensor = torch.ones(1000, device="cuda")
+        torch.cuda._sleep(2_000_000_000 if is_last else 1)
+        return tensor[torch.arange(1000, device="cuda") + 1000 * (is_last and fault != "death")]
+
+    healthy, reader, doomed = ranks[0], ranks[1], kind.actors(first_rank=3, count=1)[0]
+    pid = ray.get(doomed.pid.remote())
+    with InputNode() as inp:
+        first = healthy.apply.bind(lambda _: torch.ones(9, device="cuda"), inp)
+        edges = [
+            node.with_tensor_transport(kind.transport)
+            for node in (first, doomed.apply.bind(make, inp))
+        ]
+        graph = build([reader.apply.bind(lambda *t: int(torch.cat(t).sum()), *edges)])
+    assert run(graph, False) == [1009]
+    refs = graph.execute(True)
+    if fault == "death":
+        time.sleep(0.3)
+        os.kill(pid, signal.SIGKILL)
+    with pytest.raises(ActorDiedError if fault == "death" else RayChannelError):
+        ray.get(refs, timeout=HANG_SECONDS)
+    graph.teardown()
+    outputs = edge(kind, healthy, lambda n: torch.ones(n, device="cuda"), [reader], extremes)
+    assert run(build(outputs), 5) == [(1, 1)]

@@ -1,9 +1,12 @@
 """Routing, ordering and set-up of tensor transports, on the CPU."""
 
+import asyncio
+import concurrent.futures
 import dataclasses
 import os
 import random
 import signal
+import time
 
 import pytest
 import ray
@@ -12,6 +15,7 @@ from ray.dag import InputNode, MultiOutputNode
 from ray.exceptions import ActorDiedError, RayChannelError
 from ray.experimental.channel import CPUCommunicator, accelerator_context
 from ray.experimental.collective import allgather, allreduce
+from ray.experimental.util.types import ReduceOp
 
 from ray_asyncdag.compiler.tensor_plan import Receive, Site
 from ray_asyncdag.compiler.verify import verify
@@ -20,7 +24,7 @@ from tests.helpers import HANG_SECONDS, Worker, run
 from tests.test_compiler import Unplaced, plan_of
 from tests.transports import GLOO, PostalCommunicator, edge
 
-NO_CUPY = {"nccl_problem": "CuPy is not installed", "ipc_problem": "CuPy is not installed"}
+NO_CUPY = {"nccl_problem": "CuPy is not installed", "ipc_problem": "cuda-bindings is not installed"}
 
 
 def planned(sites, transport="auto", device="default", **setting):
@@ -224,6 +228,27 @@ def test_a_transfer_that_breaks_ends_the_graph_with_its_cause(workers, compiled)
     graph = compiled(dag, _default_communicator=BreaksInSend(2, "key", None, workers[:2]))
     with pytest.raises(RayChannelError, match="the cable was cut"):
         run(graph, 1)
+
+
+def test_an_async_actors_transfers_have_its_settings_and_need_none_of_its_threads(worker, compiled):
+    @ray.remote(num_cpus=0)
+    class Busy:
+        async def start(self):
+            self.mode = torch.inference_mode()
+            self.mode.__enter__()
+            loop = asyncio.get_running_loop()
+            loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
+            loop.run_in_executor(None, time.sleep, 3600)
+
+        async def make(self, size):
+            return torch.ones(size)
+
+    busy = Busy.remote()
+    ray.get(busy.start.remote())
+    with InputNode() as inp:
+        parts = [busy.make.bind(inp), worker.apply.bind(torch.zeros, inp)]
+        dag = MultiOutputNode(allreduce.bind(parts, ReduceOp.AVG))
+    assert [t.tolist() for t in run(compiled(dag, tensor_backend="gloo"), 1)] == [[0.5]] * 2
 
 
 def test_async_actors_and_restarts_work_with_transfers(worker, compiled):

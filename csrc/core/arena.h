@@ -76,6 +76,8 @@ class Arena {
     return *reinterpret_cast<Block*>(table_.at(file_.get(), std::uint64_t{id} * sizeof(Block)));
   }
   char* data(BlockId id) { return data_.at(file_.get(), block(id).position); }
+  // The same bytes at an address that no user sees.
+  char* data_for_gpu(BlockId id) { return data_for_gpu_.at(file_.get(), block(id).position); }
   Alias::Range range_of(BlockId id) {
     return {file_.get(), kDataOffset + block(id).position,
             std::uint64_t{1} << block(id).size_class};
@@ -112,7 +114,7 @@ class Arena {
   Shared& shared_;
   Budget& budget_;
   GrowingMapping table_{kTableOffset};
-  GrowingMapping data_{kDataOffset};
+  GrowingMapping data_{kDataOffset}, data_for_gpu_{kDataOffset};
 };
 
 }  // namespace asyncdag

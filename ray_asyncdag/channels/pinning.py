@@ -1,58 +1,63 @@
 """Page-locks the arena blocks that a GPU copies to and from, which makes those copies direct.
 
-Without CuPy, or where locking fails, the copies are staged by the CUDA driver and only slower.
+Only a second mapping is locked, which no user's array points into. A user's `non_blocking` copy
+from locked memory would return before it has read, and the block could be reused under it.
+
+Without cuda-bindings, or where locking fails, the driver stages the copies, which is only slower.
 """
 
-import functools
-import importlib.util
+import contextlib
 import threading
 from typing import Any
 
 from ray_asyncdag import _native
+from ray_asyncdag.channels.devices import own_gpu
 
 _SMALLEST_BYTES = 1 << 18
 _MOST_BYTES = 1 << 30
-_PORTABLE = 1
 
 _lock = threading.RLock()
-# What `_native.pages_under` said when each address was locked. It keeps the pages mapped.
-_pinned: dict[int, tuple[_native.Memory, int, int, int]] = {}
+# For each locked address, what `_native.pages_under` said, which keeps it mapped; and the GPU.
+_pinned: dict[int, tuple[tuple[_native.Memory, int, int, int], int]] = {}
 _has_failed = False
 
 
-@functools.cache
-def _runtime() -> Any:
-    return (
-        importlib.import_module("cupy.cuda.runtime") if importlib.util.find_spec("cupy") else None
-    )
-
-
-def pin(lease: Any) -> None:
+def address_for_gpu(lease: Any, address: int, gpu: int) -> int:
+    """Where the GPU best reaches the lease's byte at `address`."""
     global _has_failed
-    pages = memory, address, size, _ = _native.pages_under(lease)
+    cuda = own_gpu.driver_calls()
+    if _has_failed or cuda is None or not (found := _native.pages_under(lease, address)):
+        return address
+    pages, offset = found
+    _, start, size, _ = pages
     with _lock:
-        if _pinned.get(address) == pages:
-            return
+        if start in _pinned and _pinned[start][0] == pages:
+            return start + offset
         # A trimmed block has new pages, and the GPU would still use the old ones.
-        _unpin(address)
-        is_worth_it = _SMALLEST_BYTES <= size <= _MOST_BYTES - sum(p[2] for p in _pinned.values())
-        if not is_worth_it or _has_failed or memory.has_left or _runtime() is None:
-            return
+        _unpin(start)
+        in_use = sum(pages[2] for pages, _ in _pinned.values())
+        if not _SMALLEST_BYTES <= size <= _MOST_BYTES - in_use:
+            return address
         try:
-            _runtime().hostRegister(address, size, _PORTABLE)
-        except _runtime().CUDARuntimeError:
+            with cuda.on_gpu(gpu):
+                cuda.pin(start, size)
+        except cuda.CudaError:
             _has_failed = True
-        else:
-            _pinned[address] = pages
+            return address
+        _pinned[start] = pages, gpu
+        return start + offset
 
 
 def unpin_all(memory: _native.Memory) -> None:
     with _lock:
-        for address in [address for address, pages in _pinned.items() if pages[0] is memory]:
-            _unpin(address)
+        for start in [start for start, (pages, _) in _pinned.items() if pages[0] is memory]:
+            _unpin(start)
 
 
-def _unpin(address: int) -> None:
-    if address in _pinned:
-        _runtime().hostUnregister(address)
-        del _pinned[address]
+def _unpin(start: int) -> None:
+    if start in _pinned:
+        cuda = own_gpu.driver_calls()
+        # It fails once the GPU has faulted, which must not stop a teardown.
+        with contextlib.suppress(cuda.CudaError), cuda.on_gpu(_pinned[start][1]):
+            cuda.unpin(start)
+        del _pinned[start]

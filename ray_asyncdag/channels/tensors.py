@@ -88,7 +88,7 @@ def gather(tensor: "torch.Tensor", address: int, lease: _native.Lease | None) ->
         ctypes.memmove(address, staged.data_ptr(), tensor.nbytes)
         return
     if tensor.is_cuda:
-        pinning.pin(lease)
+        address = pinning.address_for_gpu(lease, address, tensor.device.index)
     _gathered(tensor, _bytes_at(address, tensor.nbytes))
 
 
@@ -104,8 +104,9 @@ def load(form: Form, address: int, view: memoryview | None) -> "torch.Tensor":
     name, shape, strides, requires_grad, device = form
     dtype = getattr(torch, name)
     if view is not None and device != "cpu":
-        pinning.pin(view.obj)
-        tensor = over(_bytes_at(address, len(view)), dtype, shape, strides).to(_device(device))
+        gpu = _device(device)
+        address = pinning.address_for_gpu(view.obj, address, gpu.index)
+        tensor = over(_bytes_at(address, len(view)), dtype, shape, strides).to(gpu)
     elif view is not None and not view.readonly:
         tensor = over(view, dtype, shape, strides)
     elif view is not None and (private := _native.private_view(view.obj, address)):
@@ -119,5 +120,7 @@ def load(form: Form, address: int, view: memoryview | None) -> "torch.Tensor":
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _device(name: str) -> "str | torch.device":
-    return own_gpu.device() if name == "cuda" else name
+def _device(name: str) -> "torch.device":
+    import torch
+
+    return own_gpu.device() if name == "cuda" else torch.device(name)

@@ -1,69 +1,72 @@
-"""GPU memory and events that two processes share, through CuPy's binding of the CUDA runtime.
+"""GPU memory that two processes share, and the counters that order their streams' use of it.
 
-The memory comes straight from cudaMalloc: a handle covers a whole allocation, and torch's tensors
-are slices of larger ones.
+The memory comes straight from the driver: a handle covers a whole allocation, and torch's tensors
+are slices of larger ones. The counters lie in shared host memory. Interprocess events would do the
+same, but a stream that waits for the event of a process that has died can never be freed.
 """
 
-import threading
+import contextlib
+import ctypes
+import mmap
 from typing import Any
 
-import torch
-from cupy.cuda import runtime
+from cuda.bindings import driver
 
-from ray_asyncdag.channels.devices.cuda_lane import CudaLane
+from ray_asyncdag.channels.devices.cuda_driver import checked, on_gpu, pin, unpin
+
+# Each end counts the slots that it has finished with, on a cache line of its own.
+_COUNTER_BYTES = 128
+_AT_LEAST = driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ.value
+_WITH_PEER_ACCESS = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+# The driver compares counters cyclically, so they may wrap.
+_WRAP = 1 << 32
+
+# The address, the offset in the slots, and the size of a copy.
+Piece = tuple[int, int, int]
 
 
 class CudaSlots:
-    def __init__(self, lane: CudaLane) -> None:
-        self.device = lane.device
-        self.queue, self.allocating, self.finish = lane.queue, lane.allocating, lane.finish
-        self._address = 0
-        self._events: list[int] = []
-        self._is_owner = False
-        # Keeps close() from freeing what another thread is just queueing work on.
-        self._lock = threading.Lock()
+    def __init__(self, gpu: int, counters_file: int, size: int, handle: bytes | None) -> None:
+        """The writer has no handle, and allocates the memory."""
+        self._gpu, self._is_writer = gpu, handle is None
+        own, peers = (0, _COUNTER_BYTES) if self._is_writer else (_COUNTER_BYTES, 0)
+        self._page = mmap.mmap(counters_file, mmap.PAGESIZE)
+        self._peers_on_host = ctypes.c_uint32.from_buffer(self._page, peers)
+        page = ctypes.addressof(self._peers_on_host) - peers
+        with on_gpu(gpu), contextlib.ExitStack() as undo:
+            pin(page, mmap.PAGESIZE)
+            undo.callback(unpin, page)
+            counters = int(checked(driver.cuMemHostGetDevicePointer(page, 0)))
+            self._own, self._peers = counters + own, counters + peers
+            if handle is None:
+                memory = checked(driver.cuMemAlloc(size))
+                undo.callback(driver.cuMemFree, memory)
+                exported = checked(driver.cuIpcGetMemHandle(memory))
+                handle = ctypes.string_at(exported.getPtr(), driver.CU_IPC_HANDLE_SIZE)
+            else:
+                memory = checked(driver.cuIpcOpenMemHandle(_imported(handle), _WITH_PEER_ACCESS))
+                undo.callback(driver.cuIpcCloseMemHandle, memory)
+            self.handle, self._memory, self._undo = handle, int(memory), undo.pop_all()
 
-    def create(self, size: int, events: int) -> object:
-        flags = runtime.eventInterprocess | runtime.eventDisableTiming
-        with torch.cuda.device(self.device):
-            self._address, self._is_owner = runtime.malloc(size), True
-            self._events = [runtime.eventCreateWithFlags(flags) for _ in range(events)]
-            handles = [runtime.ipcGetEventHandle(event) for event in self._events]
-            return runtime.ipcGetMemHandle(self._address), handles
+    def queue(self, pieces: list[Piece], after: int, number: int, stream: int) -> None:
+        """Copies once the peer has counted to `after`, and then counts to `number`."""
+        with on_gpu(self._gpu):
+            checked(driver.cuStreamWaitValue32(stream, self._peers, after % _WRAP, _AT_LEAST))
+            for address, offset, size in pieces:
+                slot = self._memory + offset
+                target, source = (slot, address) if self._is_writer else (address, slot)
+                checked(driver.cuMemcpyAsync(target, source, size, stream))
+            checked(driver.cuStreamWriteValue32(stream, self._own, number % _WRAP, 0))
 
-    def open(self, handles: Any) -> None:
-        memory, events = handles
-        with torch.cuda.device(self.device):
-            self._address = runtime.ipcOpenMemHandle(memory)
-            self._events = [runtime.ipcOpenEventHandle(event) for event in events]
-
-    def _base(self) -> int:
-        if not self._address:
-            raise RuntimeError("the CUDA IPC edge was closed")
-        return self._address
-
-    def copy_in(self, offset: int, address: int, size: int, stream: int) -> None:
-        with self._lock:
-            runtime.memcpyAsync(self._base() + offset, address, size, runtime.memcpyDefault, stream)
-
-    def copy_out(self, address: int, offset: int, size: int, stream: int) -> None:
-        with self._lock:
-            runtime.memcpyAsync(address, self._base() + offset, size, runtime.memcpyDefault, stream)
-
-    def record(self, event: int, stream: int) -> None:
-        with self._lock:
-            runtime.eventRecord(self._events[event], stream)
-
-    def wait(self, event: int, stream: int) -> None:
-        with self._lock:
-            runtime.streamWaitEvent(stream, self._events[event], 0)
+    def count_for_peer(self, number: int) -> None:
+        self._peers_on_host.value = number % _WRAP
 
     def close(self) -> None:
-        with self._lock, torch.cuda.device(self.device):
-            address, self._address = self._address, 0
-            while self._events:
-                runtime.eventDestroy(self._events.pop())
-            if address and self._is_owner:
-                runtime.free(address)
-            elif address:
-                runtime.ipcCloseMemHandle(address)
+        with on_gpu(self._gpu):
+            self._undo.close()
+
+
+def _imported(handle: bytes) -> Any:
+    imported = driver.CUipcMemHandle()
+    ctypes.memmove(imported.getPtr(), handle, driver.CU_IPC_HANDLE_SIZE)
+    return imported

@@ -1,128 +1,158 @@
 """Tensors from one process to another through a ring of slots in the writer's device memory.
 
-For each slot the writer copies in, records "full" and sends a byte; the reader waits for "full",
-copies out, records "free" and sends a byte back. The bytes matter because a wait binds to the
-latest record at the time of the call. Readers copy out, since users keep what they receive.
+Each end queues its copy for a slot behind a wait for the other's, and then sends a byte. No wait is
+queued before that byte has come, so a stream never waits for what its peer's host has yet to do.
+Readers copy out, since users keep what they receive.
 """
 
 import contextlib
+import mmap
 import multiprocessing.connection
 import os
-import pickle
 import secrets
+import select
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+import threading
+import time
+from collections.abc import Sequence
 
 import torch
 
+from ray_asyncdag import _native
+from ray_asyncdag.channels.devices import packing
+from ray_asyncdag.channels.devices.cuda_lane import CudaLane
+from ray_asyncdag.channels.devices.cuda_slots import CudaSlots, Piece
 from ray_asyncdag.channels.devices.transport import Transport, Wait
 
 SLOTS = 4
 SLOT_BYTES = 16 << 20
-
-
-class SharedSlots(Protocol):
-    """The device's side of it. `stream` is what `queue` passed to `start`."""
-
-    device: torch.device
-
-    def create(self, size: int, events: int) -> object:
-        """Returns what another process needs for `open`."""
-
-    def open(self, handles: Any) -> None: ...
-    def queue(
-        self, tensors: Sequence[torch.Tensor], start: Callable[[int], object], reads: bool
-    ) -> Wait: ...
-    def allocating(self) -> contextlib.AbstractContextManager[object]: ...
-    def copy_in(self, offset: int, address: int, size: int, stream: int) -> None: ...
-    def copy_out(self, address: int, offset: int, size: int, stream: int) -> None: ...
-    def record(self, event: int, stream: int) -> None: ...
-    def wait(self, event: int, stream: int) -> None: ...
-    def finish(self, seconds: float) -> None: ...
-    def close(self) -> None: ...
+_ALIGNMENT = 256
+_LONGEST_HANDLE = 1024
+_CLOSED_CHECK_SECONDS = 0.05
+_DRAIN_CHECK_SECONDS = 0.005
+_PEER_PATIENCE_SECONDS = 3
 
 
 class Meeting:
-    """The writer's socket. Both ends prove that they know the key before anything is unpickled."""
+    """The writer's socket. Both ends prove that they know the key before anything else passes."""
 
     def __init__(self) -> None:
         self.offer = f"\0ray_asyncdag-{secrets.token_hex(16)}", secrets.token_bytes(32)
         self.listener = multiprocessing.connection.Listener(self.offer[0], authkey=self.offer[1])
 
 
+def _connect(offer: tuple[str, bytes], meeting: Meeting | None) -> socket.socket:
+    if meeting is None:
+        connection = multiprocessing.connection.Client(offer[0], authkey=offer[1])
+    else:
+        with meeting.listener:
+            connection = meeting.listener.accept()
+    with connection:
+        return socket.socket(fileno=os.dup(connection.fileno()))
+
+
+def _fill_slots(tensors: Sequence[torch.Tensor], first: int) -> list[list[Piece]]:
+    """The copies for each slot, from the one with that number on. Tensors may share a slot."""
+    slots: list[list[Piece]] = []
+    used = SLOT_BYTES
+    for tensor in tensors:
+        address, left = tensor.data_ptr(), tensor.nbytes
+        while left:
+            if used == SLOT_BYTES:
+                slots.append([])
+                used = 0
+            size = min(left, SLOT_BYTES - used)
+            slots[-1].append((address, (first + len(slots) - 1) % SLOTS * SLOT_BYTES + used, size))
+            address, left = address + size, left - size
+            used += -(-size // _ALIGNMENT) * _ALIGNMENT
+    return slots
+
+
 class IpcTransport(Transport):
-    def __init__(
-        self, slots: SharedSlots, offer: tuple[str, bytes], meeting: Meeting | None
-    ) -> None:
-        self.device = slots.device
-        self._slots = slots
+    def __init__(self, lane: CudaLane, offer: tuple[str, bytes], meeting: Meeting | None) -> None:
+        self.device = lane.device
+        self._lane = lane
         self._is_writer = meeting is not None
-        self._chunks = 0
-        self._credits = SLOTS
-        if meeting is not None:
-            with meeting.listener:
-                connection = meeting.listener.accept()
+        # The writer may be a whole ring ahead.
+        self._lead = self._credits = SLOTS if self._is_writer else 0
+        self._slots_done = 0
+        self._queueing = threading.Lock()
+        with contextlib.ExitStack() as unless_open:
+            self._socket = unless_open.enter_context(_connect(offer, meeting))
+            self._slots = self._share_slots()
+            unless_open.pop_all()
+        self._socket.settimeout(_CLOSED_CHECK_SECONDS)
+
+    def _share_slots(self) -> CudaSlots:
+        if self._is_writer:
+            handle, files = None, [_native.open_memfd("ray_asyncdag-counters")]
         else:
-            connection = multiprocessing.connection.Client(offer[0], authkey=offer[1])
-        with connection:
+            handle, files, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE, 1)
+        if not files:
+            raise ConnectionError("the writer of a CUDA IPC edge could not share its memory")
+        with open(files[0], "r+b", buffering=0) as counters, contextlib.ExitStack() as undo:
+            os.fchmod(files[0], 0o600)
+            counters.truncate(mmap.PAGESIZE)
+            slots = CudaSlots(self.device.index, files[0], SLOTS * SLOT_BYTES, handle)
             if self._is_writer:
-                connection.send_bytes(pickle.dumps(slots.create(SLOTS * SLOT_BYTES, 2 * SLOTS)))
-            else:
-                slots.open(pickle.loads(connection.recv_bytes()))
-            self._socket = socket.socket(fileno=os.dup(connection.fileno()))
-
-    def _chunks_of(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int, int]]:
-        """The slot, address and size of each piece."""
-        for tensor in tensors:
-            for start in range(0, tensor.nbytes, SLOT_BYTES):
-                self._chunks += 1
-                size = min(SLOT_BYTES, tensor.nbytes - start)
-                yield self._chunks % SLOTS, tensor.data_ptr() + start, size
-
-    def _hear(self, most: int) -> int:
-        if count := len(self._socket.recv(most)):
-            return count
-        raise ConnectionError("the other end of a CUDA IPC edge has gone")
+                undo.callback(slots.close)
+                socket.send_fds(self._socket, [slots.handle], files)
+                undo.pop_all()
+            return slots
 
     def send(self, tensors: Sequence[torch.Tensor], readers: Sequence[int]) -> Wait:
-        def start(stream: int) -> None:
-            for slot, address, size in self._chunks_of(tensors):
-                self._credits = (self._credits or self._hear(SLOTS)) - 1
-                self._slots.wait(SLOTS + slot, stream)
-                self._slots.copy_in(slot * SLOT_BYTES, address, size, stream)
-                self._slots.record(slot, stream)
-                self._socket.sendall(b".", socket.MSG_NOSIGNAL)
-
-        return self._slots.queue(tensors, start, reads=True)
+        return self._transfer(tensors)
 
     def receive(self, tensors: Sequence[torch.Tensor], writer: int) -> Wait:
+        return self._transfer(tensors)
+
+    def _transfer(self, tensors: Sequence[torch.Tensor]) -> Wait:
         def start(stream: int) -> None:
-            for slot, address, size in self._chunks_of(tensors):
-                self._hear(1)
-                self._slots.wait(slot, stream)
-                self._slots.copy_out(address, slot * SLOT_BYTES, size, stream)
-                self._slots.record(SLOTS + slot, stream)
+            for pieces in _fill_slots(tensors, self._slots_done):
+                self._take_credit()
+                self._slots_done = number = self._slots_done + 1
+                self._slots.queue(pieces, number - self._lead, number, stream)
                 self._socket.sendall(b".", socket.MSG_NOSIGNAL)
 
-        return self._slots.queue(tensors, start, reads=False)
+        with self._queueing:
+            return self._lane.queue(tensors, start, reads=self._is_writer)
 
-    def allocating(self) -> contextlib.AbstractContextManager[object]:
-        return self._slots.allocating()
+    def _take_credit(self) -> None:
+        self._lane.raise_if_closed()
+        while not self._credits:
+            try:
+                self._credits = len(self._socket.recv(SLOTS))
+            except TimeoutError:
+                self._lane.raise_if_closed()
+            else:
+                if not self._credits:
+                    raise ConnectionError("the other end of a CUDA IPC edge has gone")
+        self._credits -= 1
 
-    def finish(self, seconds: float) -> None:
-        self._slots.finish(seconds)
+    def allocate(self, layout: packing.Layout) -> packing.Allocation:
+        return self._lane.allocate(layout)
 
     def abort(self) -> None:
-        with contextlib.suppress(OSError), self._socket:
+        self._lane.close()
+        with self._socket, contextlib.ExitStack() as closing:
+            # Merely closing would leave the socket open in a forked child.
+            closing.callback(self._socket.shutdown, socket.SHUT_RDWR)
+            closing.callback(self._slots.close)
+            self._free_stream()
             if self._is_writer:
                 # Freeing memory that the reader still has open is undefined, so it closes first.
-                self._socket.shutdown(socket.SHUT_WR)
-                self._socket.settimeout(5)
-                while self._socket.recv(SLOTS):
-                    pass
-            else:
-                self._socket.shutdown(socket.SHUT_RD)
-                self._slots.close()
-        if self._is_writer:
-            self._slots.close()
+                self._has_peer_gone(None)
+
+    def _free_stream(self) -> None:
+        """A live peer will count what this end waits for. For any other, the host has to."""
+        deadline = time.monotonic() + _PEER_PATIENCE_SECONDS
+        while self._queueing.locked() or not self._lane.is_idle():
+            # Again and again, since the peer's GPU may still write a smaller count.
+            if self._has_peer_gone(0) or time.monotonic() > deadline:
+                self._slots.count_for_peer(self._slots_done)
+            time.sleep(_DRAIN_CHECK_SECONDS)
+
+    def _has_peer_gone(self, milliseconds: int | None) -> bool:
+        watch = select.poll()
+        watch.register(self._socket, select.POLLRDHUP)
+        return bool(watch.poll(milliseconds))

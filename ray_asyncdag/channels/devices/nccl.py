@@ -1,13 +1,15 @@
 """CUDA tensors over NCCL, through CuPy's binding."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from cupy.cuda import nccl
 
+from ray_asyncdag.channels.devices import packing
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from ray_asyncdag.channels.devices.transport import Transport, Wait
 
@@ -37,15 +39,64 @@ def new_id() -> Any:
     return nccl.get_unique_id()
 
 
-class NcclTransport(Transport):
-    def __init__(self, lane: CudaLane, group_id: Any, rank: int, size: int) -> None:
-        self.device = lane.device
-        self._lane = lane
-        self._rank, self._size = rank, size
-        # NCCL allows one thread at a time in a communicator, and that includes abort.
+@contextlib.contextmanager
+def _as_one_group() -> Iterator[None]:
+    nccl.groupStart()
+    try:
+        yield
+    finally:
+        nccl.groupEnd()
+
+
+class Communicators:
+    """All those of one lane. NCCL allows one thread at a time in them, and that includes abort."""
+
+    def __init__(self, lane: CudaLane) -> None:
+        self.lane = lane
         self._lock = threading.Lock()
-        with torch.cuda.device(self.device):
-            self._communicator: Any = nccl.NcclCommunicator(size, group_id, rank)
+        self._open: list[Any] = []
+
+    def join(self, group_id: Any, rank: int, size: int) -> Any:
+        with torch.cuda.device(self.lane.device):
+            communicator = nccl.NcclCommunicator(size, group_id, rank)
+        self._open.append(communicator)
+        return communicator
+
+    def call(self, function: Callable[..., object], *args: Any) -> None:
+        with self._lock:
+            self.lane.raise_if_closed()
+            with torch.cuda.device(self.lane.device), _as_one_group():
+                function(*args)
+
+    def check(self, communicator: Any) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                if communicator in self._open:
+                    communicator.check_async_error()
+            finally:
+                self._lock.release()
+
+    def abort(self) -> None:
+        """All in one group: an abort waits for the whole GPU, and so for another's stuck kernel."""
+        self.lane.close()
+        # A thread that holds the lock this long is blocked on a dead peer, and only abort frees it.
+        is_locked = self._lock.acquire(timeout=_ABORT_PATIENCE_SECONDS)
+        try:
+            doomed, self._open = self._open, []
+            with torch.cuda.device(self.lane.device), _as_one_group():
+                for communicator in doomed:
+                    communicator.abort()
+        finally:
+            if is_locked:
+                self._lock.release()
+
+
+class NcclTransport(Transport):
+    def __init__(self, communicators: Communicators, group_id: Any, rank: int, size: int) -> None:
+        self._all, self._lane = communicators, communicators.lane
+        self.device = self._lane.device
+        self._rank, self._size = rank, size
+        self._communicator = communicators.join(group_id, rank, size)
 
     def _queue(
         self,
@@ -53,16 +104,7 @@ class NcclTransport(Transport):
         call: Callable[[Any, int], object],
         reads: bool = True,
     ) -> Wait:
-        def start(stream: int) -> None:
-            with self._lock:
-                if self._communicator is None:
-                    raise RuntimeError("the NCCL communicator was aborted")
-                nccl.groupStart()
-                try:
-                    call(self._communicator, stream)
-                finally:
-                    nccl.groupEnd()
-
+        start = functools.partial(self._all.call, call, self._communicator)
         return self._lane.queue(tensors, start, reads)
 
     def send(self, tensors: Sequence[torch.Tensor], readers: Sequence[int]) -> Wait:
@@ -112,28 +154,11 @@ class NcclTransport(Transport):
             [result, tensor], lambda group, stream: group.reduceScatter(*arguments, stream)
         )
 
-    def allocating(self) -> contextlib.AbstractContextManager[object]:
-        return self._lane.allocating()
+    def allocate(self, layout: packing.Layout) -> packing.Allocation:
+        return self._lane.allocate(layout)
 
     def check(self) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._communicator is not None:
-                    self._communicator.check_async_error()
-            finally:
-                self._lock.release()
-
-    def finish(self, seconds: float) -> None:
-        self._lane.finish(seconds)
+        self._all.check(self._communicator)
 
     def abort(self) -> None:
-        self._lane.is_closed.set()
-        # A thread that holds the lock this long is blocked on a dead peer, and only abort frees it.
-        is_locked = self._lock.acquire(timeout=_ABORT_PATIENCE_SECONDS)
-        try:
-            communicator, self._communicator = self._communicator, None
-            if communicator is not None:
-                communicator.abort()
-        finally:
-            if is_locked:
-                self._lock.release()
+        self._all.abort()

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag._ray import accelerators
 
@@ -32,8 +32,18 @@ def survey() -> tuple[str | None, str | None, str | None]:
     if not torch.cuda.is_available():
         return None, None, None
     uuid = str(torch.cuda.get_device_properties(device()).uuid)
+    ipc_problem = None if driver_calls() else "cuda-bindings is not installed"
     try:
         nccl = importlib.import_module("cupy.cuda.nccl")
     except ImportError:
-        return uuid, "CuPy is not installed", "CuPy is not installed"
-    return uuid, None if nccl.available else "CuPy finds no NCCL library", None
+        return uuid, "CuPy is not installed", ipc_problem
+    return uuid, None if nccl.available else "CuPy finds no NCCL library", ipc_problem
+
+
+@functools.cache
+def driver_calls() -> Any:
+    """The module `cuda_driver`, or None without the package that it needs."""
+    try:
+        return importlib.import_module("ray_asyncdag.channels.devices.cuda_driver")
+    except ImportError:
+        return None

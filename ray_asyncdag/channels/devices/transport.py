@@ -1,7 +1,6 @@
 """What the protocol needs from a way of moving tensors."""
 
 import abc
-import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -50,9 +49,6 @@ class Transport(abc.ABC):
     def check(self) -> None:  # noqa: B027
         """Raises if a transfer has failed in the background."""
 
-    def finish(self, seconds: float) -> None:  # noqa: B027
-        """Gives queued transfers a while to end, so that a teardown cuts none short."""
-
     @abc.abstractmethod
     def abort(self) -> None:
-        """Makes a transfer that is blocked raise, and frees everything."""
+        """Makes a transfer that is blocked raise, and frees everything. It may take long."""

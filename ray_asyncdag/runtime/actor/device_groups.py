@@ -3,13 +3,14 @@
 import concurrent.futures
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import ray
 import torch
 
-from ray_asyncdag.channels.devices import gloo, ipc, own_gpu, packing
+from ray_asyncdag.channels.devices import gloo, own_gpu, packing
 from ray_asyncdag.channels.devices.communicator import CommunicatorTransport
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from ray_asyncdag.channels.devices.transport import Transport
@@ -20,6 +21,7 @@ from ray_asyncdag.runtime.background import logger
 
 _OPENING_SECONDS = 120
 _FINISHING_SECONDS = 3
+_ABORTING_SECONDS = 10
 # A graph that was just dropped gives up its place a moment later.
 _HANDOVER_SECONDS = 2
 _TRIAL_BYTES = 4096
@@ -40,6 +42,7 @@ class DeviceGroups:
         self._share, self._seat = share, seat
         self._meetings: dict[int, Any] = {}
         self._lane: CudaLane | None = None
+        self._nccl: Any = None
         self._gpu: torch.device | None = None
         self._opened: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._is_closed = False
@@ -62,10 +65,13 @@ class DeviceGroups:
             return self._share.registered[1].generate_communicator_id()
         if group.channel is Channel.COMMUNICATOR:
             return None
-        is_gloo = group.channel is Channel.GLOO
-        meeting = gloo.Meeting(ray.util.get_node_ip_address()) if is_gloo else ipc.Meeting()
-        self._meetings[group.id] = meeting
-        return meeting.offer
+        if group.channel is Channel.GLOO:
+            self._meetings[group.id] = gloo.Meeting(ray.util.get_node_ip_address())
+        else:
+            from ray_asyncdag.channels.devices import ipc
+
+            self._meetings[group.id] = ipc.Meeting()
+        return self._meetings[group.id].offer
 
     def open(self, offers: dict[int, Any]) -> None:
         """On a thread of its own, because nothing can interrupt an init whose peer has died."""
@@ -80,7 +86,7 @@ class DeviceGroups:
                 else:
                     self._opened.set_result(None)
 
-        threading.Thread(target=open_all, name="ray_asyncdag-groups", daemon=True).start()
+        _start_thread(open_all)
         if not concurrent.futures.wait([self._opened], _OPENING_SECONDS).done:
             raise TimeoutError(
                 f"The tensor groups did not form within {_OPENING_SECONDS} s. Check that the "
@@ -111,12 +117,12 @@ class DeviceGroups:
         if group.channel is Channel.NCCL:
             from ray_asyncdag.channels.devices import nccl
 
-            return nccl.NcclTransport(self._cuda_lane(), offer, rank, size)
+            self._nccl = self._nccl or nccl.Communicators(self._cuda_lane())
+            return nccl.NcclTransport(self._nccl, offer, rank, size)
         if group.channel is Channel.IPC:
-            from ray_asyncdag.channels.devices import cuda_slots
+            from ray_asyncdag.channels.devices import ipc
 
-            slots = cuda_slots.CudaSlots(self._cuda_lane())
-            return ipc.IpcTransport(slots, offer, self._meetings.get(group.id))
+            return ipc.IpcTransport(self._cuda_lane(), offer, self._meetings.get(group.id))
         if self._gpu is not None:
             torch.cuda.set_device(self._gpu)
         if group.communicator is not None:
@@ -137,10 +143,13 @@ class DeviceGroups:
 
     def _cuda_lane(self) -> CudaLane:
         assert self._gpu is not None
-        self._lane = self._lane or CudaLane(self._gpu, self._share.overlaps)
+        # After a restart, what a method made of half a tensor would live on in its actor.
+        self._lane = self._lane or CudaLane(self._gpu, self._share.overlaps, self._share.restarts)
         return self._lane
 
     def check(self) -> None:
+        if self._lane is not None:
+            self._lane.check()
         for transport in list(self.transports.values()):
             transport.check()
 
@@ -149,8 +158,8 @@ class DeviceGroups:
 
         def close_all() -> None:
             try:
-                for transport in list(self.transports.values()):
-                    transport.finish(_FINISHING_SECONDS if is_orderly else 0)
+                if is_orderly and self._lane is not None:
+                    self._lane.finish(_FINISHING_SECONDS)
             finally:
                 self._abort_all()
                 _only_graph.release()
@@ -159,16 +168,27 @@ class DeviceGroups:
         self._is_closed = True
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self._opened.set_exception(RuntimeError("The graph ended while its groups formed."))
-        threading.Thread(target=close_all, name="ray_asyncdag-groups", daemon=True).start()
+        _start_thread(close_all)
 
     def _abort_all(self) -> None:
-        for group_id in list(self.transports):
-            try:
-                if transport := self.transports.pop(group_id, None):
-                    transport.abort()
-            except Exception:
-                logger.exception("Closing a tensor group failed.")
+        """Side by side, since freeing GPU memory waits for every transfer that is still stuck."""
+        deadline = time.monotonic() + _ABORTING_SECONDS
+        for thread in [_start_thread(self._abort, group_id) for group_id in list(self.transports)]:
+            thread.join(max(0, deadline - time.monotonic()))
         self._meetings.clear()
+
+    def _abort(self, group_id: int) -> None:
+        try:
+            if transport := self.transports.pop(group_id, None):
+                transport.abort()
+        except Exception:
+            logger.exception("Closing a tensor group failed.")
+
+
+def _start_thread(function: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, name="ray_asyncdag-groups", daemon=True)
+    thread.start()
+    return thread
 
 
 def _warm_up(transport: Transport, rank: int, legs: list[Leg], reduces: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ray_asyncdag._ray import accelerators
 from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan, Step
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
+from ray_asyncdag.runtime.options import Options
 from ray_asyncdag.runtime.specs import OutboxSpec
 from ray_asyncdag.runtime.topology import Topology
 
@@ -18,6 +19,7 @@ class TensorShare:
     legs: dict[int, list[Leg]]
     reducing: set[int]
     overlaps: bool
+    restarts: bool
     communicators: dict[int, Any]
     # The arguments of `register_accelerator_context`, and the handles that its class is given.
     registered: Any
@@ -38,7 +40,7 @@ class Share:
     tensors: TensorShare | None
 
 
-def _tensor_shares(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, TensorShare]:
+def _tensor_shares(plan: Plan, bindings: Bindings, options: Options) -> dict[int, TensorShare]:
     legs: dict[int, dict[Leg, None]] = defaultdict(dict)
     for step in plan.steps:
         for leg in step.action.legs if isinstance(step.action, Transmit) else ():
@@ -53,7 +55,8 @@ def _tensor_shares(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, 
             groups=own,
             legs={group.id: list(legs[group.id]) for group in own},
             reducing={group.id for group in own} & reducing,
-            overlaps=overlaps,
+            overlaps=options.overlap_gpu_communication,
+            restarts=options.restart,
             communicators={
                 group.communicator: bindings.communicators[group.communicator]
                 for group in own
@@ -72,9 +75,9 @@ def _tensor_shares(plan: Plan, bindings: Bindings, overlaps: bool) -> dict[int, 
 
 
 def shares_of(
-    plan: Plan, bindings: Bindings, topology: Topology, overlaps: bool
+    plan: Plan, bindings: Bindings, topology: Topology, options: Options
 ) -> dict[int, Share]:
-    tensors = _tensor_shares(plan, bindings, overlaps)
+    tensors = _tensor_shares(plan, bindings, options)
     incoming: dict[int, list[Edge]] = defaultdict(list)
     outgoing: dict[int, list[Edge]] = defaultdict(list)
     for edge in plan.edges:

@@ -53,7 +53,7 @@ class Session:
         sites = await graph.roster.ask(membership.survey, dict.fromkeys(graph.handles, (False,)))
         keys = [shared_memory.host_key(), *(sites[seat].host for seat in graph.plan.actor_seats)]
         self.topology = topology = Topology(graph.plan, graph.window, keys)
-        shares = shares_of(graph.plan, bindings, topology, graph.options.overlap_gpu_communication)
+        shares = shares_of(graph.plan, bindings, topology, graph.options)
 
         hub = self._hub = Hub(
             topology.hosts[DRIVERS_HOST], budget, terms, {DRIVER: graph.eventfd.fileno()}

@@ -1,20 +1,16 @@
-"""What can be checked of the thin CUDA layers without a GPU. None of it shows that they work."""
+"""What can be checked of our NCCL calls without a GPU. None of it shows that they work."""
 
 import ast
-import concurrent.futures
 import contextlib
-import ctypes
 import importlib
 import re
+from unittest import mock
 
 import pytest
 import torch
 
-from ray_asyncdag.channels.devices import ipc
-from ray_asyncdag.channels.devices.transport import no_wait
+from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from tests.helpers import ROOT
-
-CHANNELS = ROOT / "ray_asyncdag" / "channels"
 
 
 @pytest.fixture
@@ -28,12 +24,10 @@ def parameters_of(function):
     return [p.strip() for p in listed.split(",") if p.strip() not in ("", "self")]
 
 
-@pytest.mark.parametrize("path", ["devices/nccl.py", "devices/cuda_slots.py", "pinning.py"])
-def test_each_use_of_cupy_names_something_real_with_enough_arguments(cupy, path):
-    nccl, runtime = (importlib.import_module(f"cupy.cuda.{name}") for name in ("nccl", "runtime"))
-    owners = {"nccl": nccl, "runtime": runtime, "_runtime()": runtime}
-    owners |= dict.fromkeys(["communicator", "self._communicator", "group"], nccl.NcclCommunicator)
-    tree = ast.parse((CHANNELS / path).read_text())
+def test_each_use_of_cupy_names_something_real_with_enough_arguments(cupy):
+    nccl = importlib.import_module("cupy.cuda.nccl")
+    owners = {"nccl": nccl} | dict.fromkeys(["communicator", "group"], nccl.NcclCommunicator)
+    tree = ast.parse((ROOT / "ray_asyncdag/channels/devices/nccl.py").read_text())
     calls = {node.func: node for node in ast.walk(tree) if isinstance(node, ast.Call)}
     uses = [
         n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and ast.unparse(n.value) in owners
@@ -94,51 +88,18 @@ def test_nccl_arguments_land_in_the_right_parameters(cupy):
     }
 
 
-class HostSlots:
-    """Slots in this process's own memory, which leaves only the protocol to be tested."""
+def test_all_communicators_are_aborted_in_one_group(cupy, monkeypatch):
+    from ray_asyncdag.channels.devices import nccl
 
-    device = torch.device("cpu")
-    allocating = staticmethod(contextlib.nullcontext)
-
-    def create(self, size, events):
-        self.memory = torch.empty(size, dtype=torch.uint8)
-        self.open(self.memory.data_ptr())
-        return self.address
-
-    def open(self, address):
-        self.address = address
-
-    def queue(self, tensors, start, reads):
-        start(0)
-        return no_wait
-
-    def copy_in(self, offset, address, size, stream):
-        ctypes.memmove(self.address + offset, address, size)
-
-    def copy_out(self, address, offset, size, stream):
-        ctypes.memmove(address, self.address + offset, size)
-
-    def record(self, *_):
-        pass
-
-    wait = finish = close = record
-
-
-def test_the_ipc_protocol_never_reuses_a_slot_early_and_notices_an_abort(monkeypatch):
-    monkeypatch.setattr(ipc, "SLOT_BYTES", 64)
-    meeting = ipc.Meeting()
-    with concurrent.futures.ThreadPoolExecutor(1) as other:
-        connecting = other.submit(ipc.IpcTransport, HostSlots(), meeting.offer, None)
-        writer, reader = ipc.IpcTransport(HostSlots(), meeting.offer, meeting), connecting.result()
-        sent = [torch.arange(size) * size for size in (1, 8, 9, 1000, 3)]
-        received = [torch.empty_like(tensor) for tensor in sent]
-        receiving = other.submit(reader.receive, received, 0)
-        writer.send(sent, [1])
-        receiving.result()
-        assert all(map(torch.equal, sent, received))
-
-        blocked = other.submit(writer.send, sent, [1])
-        reader.abort()
-        with pytest.raises(ConnectionError):
-            blocked.result()
-        writer.abort()
+    binding = mock.create_autospec(nccl.nccl)
+    monkeypatch.setattr(nccl, "nccl", binding)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    communicators = nccl.Communicators(CudaLane(torch.device("cpu"), False, False))
+    transports = [nccl.NcclTransport(communicators, b"id", 0, 2) for _ in range(2)]
+    binding.reset_mock()
+    transports[0].abort()
+    transports[1].check()
+    with pytest.raises(RuntimeError, match="has ended"):
+        communicators.call(print)
+    called = [name.split(".")[-1] for name, *_ in binding.mock_calls]
+    assert called == ["groupStart", "abort", "abort", "groupEnd"]

@@ -1,0 +1,172 @@
+"""CUDA IPC and pinning in real actors, through NVIDIA's binding but over a stand-in for the driver.
+
+That checks our protocol and arguments. Only a GPU can show that they work.
+"""
+
+import ctypes
+import os
+import random
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import ray
+import torch
+
+from ray_asyncdag.channels import pinning
+from ray_asyncdag.channels.devices import ipc
+from ray_asyncdag.channels.devices.cuda_lane import CudaLane
+from tests import cuda_stand_in
+from tests.helpers import HANG_SECONDS, ROOT, chain, eventually, run
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is tested")
+
+SLOT_BYTES = 1024
+FOR_EVER = 1_000_000
+
+
+@ray.remote(num_cpus=0, max_concurrency=2)
+class End:
+    def __init__(self, library_path):
+        self.library = cuda_stand_in.install(library_path)
+        ipc.SLOT_BYTES = SLOT_BYTES
+
+    def apply(self, function, *values):
+        return function(self, *values)
+
+
+def on(end, function, *values):
+    return ray.get(end.apply.remote(function, *values), timeout=HANG_SECONDS)
+
+
+@pytest.fixture(scope="module")
+def library_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cuda") / "libcuda.so.1"
+    flags = "-std=c++20", "-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
+    subprocess.run(["g++", *flags, ROOT / "tests/native/cuda_stand_in.cpp", "-o", path], check=True)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def ends(cluster, library_path):
+    return [End.remote(library_path) for _ in range(2)]
+
+
+def connect(writer, reader, waits_on_host=False, first_slot=0):
+    def offer(end):
+        end.meeting = ipc.Meeting()
+        return end.meeting.offer
+
+    def join(end, offered):
+        end.lane = CudaLane(cuda_stand_in.GPU, False, waits_on_host)
+        end.transport = ipc.IpcTransport(end.lane, offered, vars(end).pop("meeting", None))
+        end.transport._slots_done = first_slot
+        end.transport._slots.count_for_peer(first_slot)
+        # As torch's allocator does, this keeps memory valid for what is queued.
+        end.tensors = []
+
+    offered = on(writer, offer)
+    ray.get([end.apply.remote(join, offered) for end in (writer, reader)], timeout=HANG_SECONDS)
+
+
+def send(end, batches, stall=0):
+    for batch in batches:
+        end.library.stand_in_stall(stall)
+        end.tensors += (tensors := [torch.tensor(list(data), dtype=torch.uint8) for data in batch])
+        end.transport.send(tensors, [1])
+
+
+def receive(end, batches, stall=0):
+    for batch in batches:
+        end.library.stand_in_stall(stall)
+        end.tensors += (tensors := [torch.zeros(len(data), dtype=torch.uint8) for data in batch])
+        end.transport.receive(tensors, 0)()
+
+
+def received(end):
+    eventually(end.lane.is_idle)
+    end.lane.check()
+    return [tensor.numpy().tobytes() for tensor in end.tensors]
+
+
+def abort(end):
+    end.transport.abort()
+    return end.library.stand_in_held(), end.lane.is_idle()
+
+
+def abort_all(*ends):
+    states = ray.get([end.apply.remote(abort) for end in ends], timeout=HANG_SECONDS)
+    assert states == [(0, True)] * len(ends)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_slot_is_read_or_reused_early_whichever_stream_lags(ends, seed):
+    rng = random.Random(seed)
+    sizes = [1, 255, 256, 257, SLOT_BYTES, SLOT_BYTES + 1, 9 * SLOT_BYTES]
+    batches = [[*map(rng.randbytes, rng.choices(sizes, k=rng.randint(1, 6)))] for _ in range(40)]
+    writer, reader = ends
+    connect(writer, reader, first_slot=(1 << 32) - 20 if seed < 4 else 0)
+    sending = writer.apply.remote(send, batches, seed % 2)
+    on(reader, receive, batches, seed // 2 % 2)
+    assert on(reader, received) == [data for batch in batches for data in batch]
+    ray.get(sending)
+    abort_all(*ends)
+
+
+def test_tensors_share_slots_so_that_many_leave_without_their_reader(ends):
+    connect(*ends)
+    on(ends[0], send, [[b"x" * 256] * (ipc.SLOTS * SLOT_BYTES // 256)])
+    abort_all(*ends)
+
+
+def test_an_abort_frees_a_writer_that_waits_for_room_and_keeps_memory_until_the_reader_closes(ends):
+    writer, reader = ends
+    connect(writer, reader)
+    blocked = writer.apply.remote(send, [[bytes(9 * SLOT_BYTES)]])
+    aborting = writer.apply.remote(abort)
+    with pytest.raises(RuntimeError, match="the graph has ended"):
+        ray.get(blocked, timeout=HANG_SECONDS)
+    assert not ray.wait([aborting], timeout=0.2)[0]
+    abort_all(reader)
+    assert ray.get(aborting, timeout=HANG_SECONDS) == (0, True)
+
+
+@pytest.mark.parametrize("victim", ["writer", "reader"])
+def test_a_stream_that_waits_for_a_dead_peer_is_freed(ends, library_path, victim):
+    survivor, doomed = ends[0], End.remote(library_path)
+    writer, reader = (doomed, survivor) if victim == "writer" else (survivor, doomed)
+    connect(writer, reader)
+    on(doomed, lambda end: end.library.stand_in_stall(FOR_EVER))
+    batches = [[bytes(SLOT_BYTES * (ipc.SLOTS + 1))]]
+    ray.get([writer.apply.remote(send, batches), reader.apply.remote(receive, batches)])
+    os.kill(on(doomed, lambda _: os.getpid()), signal.SIGKILL)
+    assert not on(survivor, lambda end: time.sleep(0.1) or end.lane.is_idle())
+    abort_all(survivor)
+
+
+def test_a_wait_on_the_host_never_passes_off_an_aborted_transfer_as_done(ends):
+    writer, reader = ends
+    connect(writer, reader, waits_on_host=True)
+    on(writer, send, [[b"late"]], 1000)
+    waiting = reader.apply.remote(receive, [[b"late"]])
+    assert not ray.wait([waiting], timeout=0.1)[0]
+    abort_all(*ends)
+    with pytest.raises(RuntimeError, match="the graph has ended"):
+        ray.get(waiting)
+
+
+def test_pinning_never_covers_a_users_array_and_ends_with_the_graph(ends, compiled):
+    def read_as_gpu(end, array):
+        address = array.ctypes.data
+        for_gpu = pinning.address_for_gpu(array.base, address + 8, 0)
+        is_pinned = [end.library.stand_in_is_pinned(ctypes.c_void_p(a)) for a in (address, for_gpu)]
+        return is_pinned, ctypes.c_int64.from_address(for_gpu).value
+
+    graph = compiled(chain((ends[1], read_as_gpu)))
+    for number, size in enumerate([100_000, 100_000, 120_000, 1_000_000]):
+        assert run(graph, np.arange(size) + number) == ([False, True], number + 1)
+    assert run(graph, np.arange(10_000)) == ([False, False], 1)
+    graph.teardown()
+    eventually(lambda: on(ends[1], lambda end: end.library.stand_in_held()) == 0)
