@@ -1,12 +1,14 @@
 """ObjectRefs and ActorHandles inside values stay usable, and are freed afterwards."""
 
 import gc
+from unittest import mock
 
 import psutil
 import pytest
 import ray
 from ray.dag import InputNode
 
+from ray_asyncdag.runtime.driver import ref_keeper
 from tests.helpers import HANG_SECONDS, Worker, chain, eventually, run
 
 
@@ -76,6 +78,14 @@ def test_a_handle_survives_a_round_trip_as_its_only_copy(worker, compiled, gate)
     assert ray.get(actor.pid.remote()) == pid
     del actor
     until_freed(pid)
+
+
+def test_refs_are_still_freed_after_ctrl_c_in_a_submit(worker, compiled):
+    graph = compiled(chain((worker, lambda message: message[1])))
+    interrupting = mock.patch.object(ref_keeper, "call_on", side_effect=KeyboardInterrupt)
+    with interrupting, pytest.raises(KeyboardInterrupt):
+        graph.execute([ray.put(0), 0])
+    until_freed(run(graph, boxed_actor()))
 
 
 def test_many_refs_in_flight(workers, compiled):

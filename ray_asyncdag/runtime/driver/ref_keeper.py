@@ -48,8 +48,13 @@ class RefKeeper:
         """For the driver's own messages. Any thread may call this."""
         self._own.append(held)
         if not self._is_own_due:
+            call_on(self._listener.loop, self._make_own_due)
+
+    def _make_own_due(self) -> None:
+        """On the loop, where no Ctrl-C can come between the flag and the task."""
+        if not self._is_own_due:
             self._is_own_due = True
-            call_on(self._listener.loop, lambda: self._start(self._pass_on_own()))
+            self._start(self._pass_on_own())
 
     def collect_from(self, seat: int, session_id: str) -> None:
         self._start(self._collect(seat, session_id))
