@@ -80,12 +80,19 @@ def test_a_handle_survives_a_round_trip_as_its_only_copy(worker, compiled, gate)
     until_freed(pid)
 
 
-def test_refs_are_still_freed_after_ctrl_c_in_a_submit(worker, compiled):
-    graph = compiled(chain((worker, lambda message: message[1])))
+def test_ctrl_c_in_a_submit_neither_loses_nor_leaks_its_refs(worker, compiled):
+    with InputNode() as inp:
+        graph = compiled(worker.use.bind(lambda actor, message: actor.seen.append(message), inp))
     interrupting = mock.patch.object(ref_keeper, "call_on", side_effect=KeyboardInterrupt)
     with interrupting, pytest.raises(KeyboardInterrupt):
-        graph.execute([ray.put(0), 0])
-    until_freed(run(graph, boxed_actor()))
+        graph.execute(boxed_actor())
+    run(graph, boxed_actor())
+    until_settled(graph)
+    pids = ray.get(worker.use.remote(lambda actor: [m[1] for m in actor.seen if is_usable(m)]))
+    assert len(pids) == 2
+    ray.get(worker.reset.remote())
+    for pid in pids:
+        until_freed(pid)
 
 
 def test_many_refs_in_flight(workers, compiled):

@@ -108,11 +108,15 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dr
   for (std::size_t i = 0; i < drafts.size(); ++i) connection->inputs[i].publish(drafts[i], index);
   if (recorder_.is_on()) recorder_.add({began, now(), index, 0, SpanKind::kSubmit});
 
+  // No Python may run until all are held, since it would raise a Ctrl-C that has come meanwhile.
+  bool has_refs = false;
   for (std::size_t i = 0; i < drafts.size(); ++i) {
     if (!drafts[i].refs) continue;
-    call(events_.attr("hold_refs"), nb::int_(index), nb::int_(connection->inputs[i].ring_index()),
-         drafts[i].refs);
+    has_refs = true;
+    const std::uint32_t edge = connection->inputs[i].ring_index();
+    call(events_.attr("held_refs").attr("append"), nb::make_tuple(index, edge, drafts[i].refs));
   }
+  if (has_refs) call(events_.attr("on_refs"));
   return handle;
 }
 

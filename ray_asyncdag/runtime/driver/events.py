@@ -4,6 +4,7 @@ The garbage collector cannot see through native objects, so nothing here may lea
 once the graph has ended.
 """
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,8 @@ class DriverEvents:
         self._graph_id = graph_id
         self._signature = signature
         self._runs_on_own_actor = runs_on_own_actor
-        self.on_refs: Callable[[HeldRefs], None] | None = None
+        self.held_refs: deque[HeldRefs] = deque()
+        self.on_refs: Callable[[], None] = lambda: None
 
     def refuse_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         signature = self._signature
@@ -47,10 +49,6 @@ class DriverEvents:
                 "cannot start until the method that is waiting returns. Keep the ref and get it "
                 "in a later call, or await it in an async actor."
             )
-
-    def hold_refs(self, execution: int, edge: int, refs: list[Any]) -> None:
-        if on_refs := self.on_refs:
-            on_refs((execution, edge, refs))
 
     def log_unretrieved(self, execution: int, report: failures.Report) -> None:
         method, text, *_ = report

@@ -34,19 +34,20 @@ class RefKeeper:
         handles: dict[int, actors.Handle],
         driver: _native.Driver,
         listener: Listener,
+        own: deque[HeldRefs],
     ) -> None:
+        """The driver adds the refs in its own messages to `own`."""
         self._plan = plan
         self._handles = handles
         self._driver = driver
         self._listener = listener
         self._tasks: set[asyncio.Task[None]] = set()
-        self._own: deque[HeldRefs] = deque()
+        self._own = own
         self._is_own_due = False
         self._next_batch: dict[int, float] = defaultdict(float)
 
-    def hold(self, held: HeldRefs) -> None:
-        """For the driver's own messages. Any thread may call this."""
-        self._own.append(held)
+    def note_own(self) -> None:
+        """Any thread may call this."""
         if not self._is_own_due:
             call_on(self._listener.loop, self._make_own_due)
 

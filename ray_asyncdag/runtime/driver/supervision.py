@@ -62,8 +62,10 @@ class Supervision:
 
     async def _run(self) -> None:
         graph = self._graph
-        self._keeper = RefKeeper(graph.plan, graph.handles, self._driver, graph.listeners.here())
-        graph.events.on_refs = self._keeper.hold
+        self._keeper = RefKeeper(
+            graph.plan, graph.handles, self._driver, graph.listeners.here(), graph.events.held_refs
+        )
+        graph.events.on_refs = self._keeper.note_own
         try:
             while graph.closed_with is None:
                 await self._run_session()
@@ -82,7 +84,8 @@ class Supervision:
 
     def _clean_up(self) -> None:
         graph = self._graph
-        graph.events.on_refs = None
+        graph.events.on_refs = lambda: None
+        graph.events.held_refs.clear()
         graph.wake_supervisor = lambda: None
         self._driver.disconnect()
         self._driver.report_unclaimed_failures()
