@@ -60,6 +60,14 @@ void bind_codec(nb::module_& module) {
     return definition_of(*know_class(reinterpret_cast<PyTypeObject*>(type.ptr()))) != nullptr;
   });
   module.def("refresh_classes", refresh_classes);
+  nb::class_<Draft>(module, "Draft")
+      .def(nb::new_([](nb::handle value, Memory& memory, nb::handle landing) {
+             auto draft = std::make_shared<Draft>();
+             encode(value, memory, landing, *draft);
+             return draft;
+           }),
+           "value"_a.none(), "memory"_a, "landing"_a);
+  nb::class_<Received>(module, "Received").def("decode", decode);
 }
 
 void bind_memory(nb::module_& module) {

@@ -132,6 +132,16 @@ class ActorLock:
     def is_mine(self) -> bool: ...
 
 @final
+class Draft:
+    """An encoded value. A step that returns one has it sent as it is."""
+
+    def __new__(cls, value: object, memory: Memory, landing: object) -> Draft: ...
+
+@final
+class Received:
+    def decode(self) -> Any: ...
+
+@final
 class Parcel: ...
 
 class Program:

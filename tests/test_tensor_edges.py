@@ -1,6 +1,8 @@
 """One conformance suite for every transport. Those that need a GPU are skipped without one."""
 
 import collections
+import dataclasses
+import functools
 import os
 import signal
 import time
@@ -103,6 +105,51 @@ def test_tensors_of_any_form_anywhere_in_a_value(kind, ranks, build, readers):
 
 
 @on_all
+def test_objects_that_read_their_tensors_as_they_are_rebuilt(kind, ranks, build):
+    @dataclasses.dataclass
+    class Hidden:
+        tensors: dict
+
+    class Summed:
+        def __init__(self, tensor):
+            self.tensor, self.total = tensor, int(tensor.sum())
+
+        def __reduce__(self):
+            return Summed, (self.tensor,)
+
+    def make(depth):
+        tensor = torch.full((500,), 2.0, device=kind.device)
+        value = [Hidden({"t": tensor}), Summed(tensor), torch.nn.Parameter(tensor), [ray.put(7)]]
+        return functools.reduce(lambda inner, _: (inner,), range(depth), value)
+
+    def read(value):
+        while isinstance(value, tuple):
+            (value,) = value
+        hidden, summed, parameter, (ref,) = value
+        assert hidden.tensors["t"] is summed.tensor
+        return summed.total, type(parameter).__name__, extremes(parameter), ray.get(ref)
+
+    graph = build(edge(kind, ranks[0], make, ranks[1:2], read), ranks[:2])
+    # The native codec leaves the deeper one to pickle.
+    assert list(graph.map([0, 200, 0])) == [[(1000, "Parameter", (2, 2), 7)]] * 3
+
+
+@on_all
+def test_two_methods_of_a_reader_each_get_their_own_value(kind, ranks, build):
+    def make(size):
+        return [torch.zeros(size, device=kind.device)]
+
+    def spoil(value, same):
+        assert value is same
+        return value.pop().add_(1).tolist()
+
+    with InputNode() as inp:
+        value = ranks[0].apply.bind(make, inp).with_tensor_transport(kind.transport)
+        graph = build([ranks[1].apply.bind(spoil, value, value) for _ in range(3)], ranks[:2])
+    assert run(graph, 2) == [[1, 1]] * 3
+
+
+@on_all
 def test_bare_tensors_and_values_without_any(kind, ranks, build):
     def make(index):
         return samples(1, kind.device)[index] if isinstance(index, int) else index
@@ -159,7 +206,7 @@ def test_a_failure_at_either_end_leaves_later_executions_right(kind, ranks, buil
 def test_the_writers_next_steps_cannot_change_weights_in_transit(kind, ranks, build):
     def publish(learner, _):
         learner.seen[:] = learner.seen or [
-            torch.zeros(n, device=kind.device) for n in (9, 9, 600_000)
+            torch.zeros(n, device=kind.device) for n in (9, 9, 9, 9, 600_000)
         ]
         return learner.seen
 

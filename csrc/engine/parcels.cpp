@@ -36,6 +36,12 @@ void Program::store(Parcel& parcel, const StepSpec::Result& where, nb::handle va
   Parcel::Outgoing& outgoing =
       parcel.outgoing.emplace_back(Parcel::Outgoing{&outboxes_[*where.outbox], {}});
   Draft& draft = outgoing.draft;
+  static const PyTypeObject* draft_type = reinterpret_cast<PyTypeObject*>(nb::type<Draft>().ptr());
+  if (Py_TYPE(value.ptr()) == draft_type) {
+    // The step has encoded the value itself.
+    draft = std::move(*nb::inst_ptr<Draft>(value));
+    return;
+  }
   outgoing.outbox->encode(value, draft);
   if (&parcel == &parcel_ && draft.stream.size() > Slot::kBodyBytes && draft.buffers.empty()) {
     litter_.push_back(nb::borrow(value));

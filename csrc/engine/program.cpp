@@ -130,7 +130,8 @@ const Program::Register* Program::load_arguments() {
   for (const StepSpec::Receive& receive : step().receives) {
     const Received& message = *inputs_[receive.inbox].message;
     Register& target = registers_[receive.target];
-    target.value = decode(message);
+    const bool stays_encoded = receive.stays_encoded && !message.is_failure();
+    target.value = stays_encoded ? nb::cast(message, nb::rv_policy::copy) : decode(message);
     if (message.spilled_body && message.buffers.empty()) litter_.push_back(target.value);
     if (message.is_failure()) target.failed_step = message.envelope.failed_step;
   }

@@ -17,6 +17,7 @@ struct StepSpec {
   struct Receive {
     std::uint32_t inbox, target;
     bool is_last_reader;
+    bool stays_encoded;  // The step gets a Received, and decodes that itself.
   };
   struct Result {
     std::optional<std::uint32_t> target, outbox;

@@ -77,7 +77,8 @@ inline GatewaySpec read_gateway_spec(nb::handle object) {
 inline StepSpec read_step(const Fields& step) {
   const auto read_receive = [](const Fields& receive) {
     return StepSpec::Receive{receive.get("inbox"), receive.get("target"),
-                             receive.get<bool>("is_last_reader")};
+                             receive.get<bool>("is_last_reader"),
+                             receive.get<bool>("stays_encoded")};
   };
   const auto read_result = [](const Fields& result) {
     return StepSpec::Result{result.maybe("target"), result.maybe("outbox")};

@@ -10,6 +10,7 @@ import sys
 import ray.cloudpickle
 
 from ray_asyncdag._ray import serialization
+from ray_asyncdag.channels import tensors
 
 _POINTER_BYTES = struct.calcsize("P")
 _PICKLE_HOOKS = (
@@ -38,7 +39,7 @@ def describe(cls: type) -> tuple[int, tuple[str, ...]]:
     """The layout of the class's instances, and the names of their slots."""
     # Pickle caches this on the class. Later on, that would look like a change to be sent.
     slots = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
-    if cls is getattr(sys.modules.get("torch"), "Tensor", None):
+    if cls is getattr(sys.modules.get("torch"), "Tensor", None) or tensors.is_cupy_class(cls):
         return Layout.TENSOR, ()
     if issubclass(cls, enum.Enum):
         # Flags and `_missing_` make members that have no name to look up.

@@ -7,7 +7,6 @@ import io
 import pickle
 import threading
 import types
-from collections.abc import Callable
 from typing import Any
 
 import ray.cloudpickle
@@ -28,8 +27,7 @@ class _Pickler(ray.cloudpickle.Pickler):
     # reducer_override does this lookup. Ray's table is a ChainMap, which is slow to miss.
     dispatch_table: Any = {}  # noqa: RUF012
 
-    def __init__(self, is_attached: Callable[[Any], bool]) -> None:
-        self._is_attached = is_attached
+    def __init__(self) -> None:
         self.file = io.BytesIO()
         self.attachments: list[object] = []
         self.buffers: list[pickle.PickleBuffer] = []
@@ -44,7 +42,7 @@ class _Pickler(ray.cloudpickle.Pickler):
                 return super().reducer_override(value)
         elif reducer := _RAY_REDUCERS.get(kind) or _STANDARD_REDUCERS.get(kind):
             return reducer(value)
-        elif not self._is_attached(value):
+        elif not (_native.is_plain_array(value) or tensors.is_plain(value)):
             return NotImplemented
         self.attachments.append(value)
         return attachment, (len(self.attachments) - 1,)
@@ -53,15 +51,9 @@ class _Pickler(ray.cloudpickle.Pickler):
 _RAY_REDUCERS, _STANDARD_REDUCERS = serialization.CUSTOM_REDUCERS
 
 
-def has_fast_path(value: object) -> bool:
-    return _native.is_plain_array(value) or tensors.is_plain(value)
-
-
-def dump(
-    value: object, is_attached: Callable[[Any], bool] = has_fast_path
-) -> tuple[bytes, list[Any], list[pickle.PickleBuffer], list[Any]]:
+def dump(value: object) -> tuple[bytes, list[Any], list[pickle.PickleBuffer], list[Any]]:
     """The pickle, its attachments, its buffers and the ObjectRefs that it mentions."""
-    pickler = _Pickler(is_attached)
+    pickler = _Pickler()
     try:
         refs = serialization.refs_pickled_by(pickler.dump, value)
     except (pickle.PicklingError, TypeError) as error:

@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag import _native
@@ -13,6 +15,12 @@ if TYPE_CHECKING:
 
 # The dtype's name, shape, strides, requires_grad, and the device to land on.
 Form = tuple[str, tuple[int, ...], tuple[int, ...], bool, str]
+# A Form, the address of the bytes or 0 if they must be gathered, and their size. A tensor that
+# travels apart from its message has a number in place of the Form, and no bytes.
+Encoding = tuple[Form | int, int, int]
+
+# While a message is decoded, `find` gives the tensor with a number.
+apart = threading.local()
 
 
 def is_plain(value: Any) -> bool:
@@ -26,15 +34,23 @@ def is_plain(value: Any) -> bool:
     )
 
 
+def is_cupy_class(cls: type) -> bool:
+    return cls.__module__ == "cupy" and cls.__name__ == "ndarray"
+
+
 def dtype_name(dtype: "torch.dtype") -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def describe(tensor: "torch.Tensor", landing: str | None) -> tuple[Form, int, int] | None:
-    """The Form, the address of the bytes or 0 if they must be gathered, and their size.
+def describe(
+    tensor: "torch.Tensor", landing: str | Callable[[Any], Encoding | None] | None
+) -> Encoding | None:
+    """`landing` is the `device` of `with_tensor_transport`, or None on an edge without it.
 
-    `landing` is the `device` of `with_tensor_transport`, or None on an edge without it.
+    On an edge between devices, it is a function that answers in place of this one.
     """
+    if callable(landing):
+        return landing(tensor)
     if not is_plain(tensor):
         return None
     is_dense, strides = _layout_to_send(tensor)
@@ -97,8 +113,10 @@ def _gathered(tensor: "torch.Tensor", buffer: Any) -> "torch.Tensor":
     return over(buffer, tensor.dtype, tensor.shape, strides).copy_(tensor.detach())
 
 
-def load(form: Form, address: int, view: memoryview | None) -> "torch.Tensor":
+def load(form: Form | int, address: int, view: memoryview | None) -> "torch.Tensor":
     """`view` covers the bytes if they lie in a block, and is writable if that is ours alone."""
+    if isinstance(form, int):
+        return apart.find(form)  # type: ignore[no-any-return]
     import torch
 
     name, shape, strides, requires_grad, device = form

@@ -103,7 +103,10 @@ class Receive:
 
 @dataclass(frozen=True)
 class Assemble:
-    """The rest of the value, the tensors, and their correction -> the value."""
+    """The rest of the value, the tensors, and their correction -> the value, for one step."""
+
+    # Otherwise it copies the tensors, which a later step of the actor will get too.
+    is_last: bool
 
 
 @dataclass(frozen=True)

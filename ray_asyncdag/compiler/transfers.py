@@ -5,9 +5,10 @@ Calls are therefore sorted into levels, each of which depends only on earlier on
 transfers come after all its calls.
 """
 
+import functools
 import graphlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ray_asyncdag.compiler.depths import depths
@@ -72,9 +73,9 @@ class _Rewriter:
         self._hints: dict[Value, TensorHint] = {}
         self._transfers = itertools.count()
         self._new_ids: dict[int, int] = {}
-        # For a value and a reader: first the parts that have arrived, then the assembled value.
+        # For a value and a reader, the parts that have arrived, and the steps yet to read it.
         self._arrived: dict[tuple[Value, int], list[Operand]] = {}
-        self._assembled: dict[tuple[Value, int], Value] = {}
+        self._reads_left = Counter((v, step.seat) for step in plan.steps for v in step.reads())
         self._on_devices = self._choose_channels()
         ends = (
             [plan.writer_of(value), *readers] for value, (_, readers) in self._on_devices.items()
@@ -140,12 +141,15 @@ class _Rewriter:
         )
 
     def _operands(self, step: Step) -> tuple[Operand, ...]:
+        @functools.cache
         def local(value: Value) -> Value:
             key = value, step.seat
-            if parts := self._arrived.pop(key, None):
-                # As late as possible, so that an overlapped transfer has time to finish.
-                self._assembled[key] = Result(self._add(step.seat, "assemble", Assemble(), parts))
-            return self._assembled.get(key) or self._renumbered(value)
+            if key not in self._arrived:
+                return self._renumbered(value)
+            self._reads_left[key] -= 1
+            # As late as possible, so that an overlapped transfer has time to finish.
+            action = Assemble(is_last=not self._reads_left[key])
+            return Result(self._add(step.seat, "assemble", action, self._arrived[key]))
 
         return tuple(
             replace(operand, parts=tuple(map(local, operand.parts)))

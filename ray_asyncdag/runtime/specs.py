@@ -45,6 +45,7 @@ class ReceiveSpec:
     inbox: int
     target: int
     is_last_reader: bool
+    stays_encoded: bool
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """The protocol of a collective: ranks first vote on the host, then all enter or all fail."""
 
-import importlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ray_asyncdag.channels.devices import packing
-from ray_asyncdag.channels.devices.edges import is_cupy_array
+from ray_asyncdag.channels.devices.edges import from_cupy, to_cupy
 from ray_asyncdag.channels.devices.packing import Description
 from ray_asyncdag.channels.devices.transport import Transport
+from ray_asyncdag.channels.tensors import is_cupy_class
 
 Ballot = tuple[Description, ...]
 
@@ -22,8 +21,7 @@ _REDUCIBLE = {
 _BOOL_OPS = {"SUM": "MAX", "MAX": "MAX", "PRODUCT": "MIN", "MIN": "MIN"}
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(NamedTuple):
     """Everything that a rank has allocated for one collective."""
 
     source: torch.Tensor
@@ -36,42 +34,55 @@ def vote(
     kind: str, op: str, ranks: int, device: torch.device, values: Sequence[Any]
 ) -> tuple[Ballot, Prepared]:
     """Checks and copies this rank's inputs, which the collective leaves unchanged."""
-    inputs = [torch.from_dlpack(v.copy()) if is_cupy_array(v) else v for v in values]
-    _check_inputs(kind, ranks, device, inputs)
+    inputs = [from_cupy(v) if is_cupy_class(type(v)) else v for v in values]
+    inputs = [_on_device(kind, device, tensor) for tensor in inputs]
     first = inputs[0]
     if len(inputs) > 1:
-        source = target = torch.cat([tensor.detach().reshape(-1) for tensor in inputs]).to(device)
-        parts = source.split([tensor.numel() for tensor in inputs])
-        results = [part.view(tensor.shape) for part, tensor in zip(parts, inputs, strict=True)]
+        source, results = _joined(kind, inputs)
+        target = source
     else:
-        source = target = packing.contiguous_copy(first).to(device)
-        if kind != "allreduce":
-            rows = len(first) * ranks if kind == "allgather" else len(first) // ranks
-            target = source.new_empty((rows, *first.shape[1:]))
+        source, target = _source_and_target(kind, ranks, first)
         results = [target]
-    if kind != "allgather":
+    if kind != "allgather" and first.dtype not in _REDUCIBLE:
         source, _ = _reducible(source, op)
         target, op = _reducible(target, op)
-    if is_cupy_array(values[0]):
-        results = [importlib.import_module("cupy").from_dlpack(result) for result in results]
+    if is_cupy_class(type(values[0])):
+        results = [to_cupy(result) for result in results]
     return packing.describe(inputs), Prepared(source, target, op, results)
 
 
-def _check_inputs(kind: str, ranks: int, device: torch.device, inputs: list[Any]) -> None:
-    for tensor in inputs:
-        if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
-            raise ValueError(f"{kind} expects a dense torch tensor, not {type(tensor).__name__}.")
-        if tensor.device.type != device.type:
-            raise ValueError(f"{kind} runs on {device}, but got a tensor on {tensor.device}.")
+def _on_device(kind: str, device: torch.device, tensor: Any) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+        raise ValueError(f"{kind} expects a dense torch tensor, not {type(tensor).__name__}.")
+    if tensor.device == device:
+        return tensor
+    if tensor.device.type != device.type:
+        raise ValueError(f"{kind} runs on {device}, but got a tensor on {tensor.device}.")
+    return tensor.to(device)
+
+
+def _joined(kind: str, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Tensor]]:
     if len(dtypes := {tensor.dtype for tensor in inputs}) > 1:
         raise ValueError(f"{kind} expects all input tensors to have the same dtype, not {dtypes}.")
-    if kind != "allreduce" and inputs[0].dim() == 0:
+    flat = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
+    parts = flat.split([tensor.numel() for tensor in inputs])
+    return flat, [part.view(tensor.shape) for part, tensor in zip(parts, inputs, strict=True)]
+
+
+def _source_and_target(kind: str, ranks: int, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    source = packing.contiguous_copy(tensor)
+    if kind == "allreduce":
+        return source, source
+    if not tensor.shape:
         raise ValueError(f"{kind} works along dimension 0, which a scalar tensor does not have.")
-    if kind == "reducescatter" and len(inputs[0]) % ranks:
+    rows, *rest = tensor.shape
+    if kind == "reducescatter" and rows % ranks:
         raise ValueError(
-            f"reducescatter expects the first dimension, {len(inputs[0])}, to be divisible by "
+            f"reducescatter expects the first dimension, {rows}, to be divisible by "
             f"the world size {ranks}."
         )
+    rows = rows * ranks if kind == "allgather" else rows // ranks
+    return source, source.new_empty(size=(rows, *rest))
 
 
 def _reducible(tensor: torch.Tensor, op: str) -> tuple[torch.Tensor, str]:
@@ -98,7 +109,7 @@ def run(kind: str, transport: Transport, prepared: Prepared) -> None:
     if source.numel() == 0:
         return
     if kind == "allreduce":
-        transport.all_reduce(torch.atleast_1d(source), prepared.op)()
+        transport.all_reduce(source, prepared.op)()
     elif kind == "allgather":
         transport.all_gather(target, source)()
     else:

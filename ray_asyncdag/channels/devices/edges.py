@@ -1,74 +1,87 @@
-"""The protocol of a tensor edge: announce, transmit, receive and assemble."""
+"""The protocol of a tensor edge: announce, transmit, receive and assemble.
+
+The value goes on the host channel, with a number in place of each tensor that travels apart.
+"""
 
 import importlib
 from typing import Any
 
 import torch
 
-from ray_asyncdag.channels import pickling, tensors
+from ray_asyncdag import _native
+from ray_asyncdag.channels import tensors
 from ray_asyncdag.channels.devices import packing
 from ray_asyncdag.channels.devices.packing import Description
 from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
+from ray_asyncdag.compiler.tensor_plan import TensorHint
 
-# The value without its device tensors: None for a bare tensor, or else a pickle with its
-# attachments and buffers, the places of the tensors, those of CuPy arrays, and the ObjectRefs,
-# which are listed so that the host channel keeps them alive.
-Rest = tuple[bytes, list[Any], list[Any], list[int], list[int], list[Any]] | None
+Announcement = tuple[tuple[Description, ...], _native.Draft | None, list[torch.Tensor]]
 
 
-def is_cupy_array(value: object) -> bool:
-    return type(value).__module__ == "cupy" and type(value).__name__ == "ndarray"
+def from_cupy(array: Any) -> torch.Tensor:
+    # DLPack orders CuPy's stream before torch's, but takes no negative strides.
+    return torch.from_dlpack(array.copy())
+
+
+def to_cupy(tensor: torch.Tensor) -> Any:
+    return importlib.import_module("cupy").from_dlpack(tensor)
 
 
 class Announcer:
     """Does all that can fail on the writer's side, before readers hear of a transfer."""
 
-    def __init__(self, transport: Transport, static_shape: bool, direct_return: bool) -> None:
-        self._device = transport.device
+    def __init__(self, transport: Transport, hint: TensorHint, memory: _native.Memory) -> None:
+        self._device, self._device_type = transport.device, transport.device.type
         self._may_pack = transport.takes_packed_bytes
-        self._static_shape, self._direct_return = static_shape, direct_return
+        self._hint, self._memory = hint, memory
         self._first_descriptions: tuple[Description, ...] | None = None
 
-    def _travels(self, value: Any) -> bool:
-        if tensors.is_plain(value):
-            return bool(value.device.type == self._device.type)
-        return self._device.type == "cuda" and is_cupy_array(value)
-
-    def announce(
-        self, value: Any, must_copy: bool
-    ) -> tuple[tuple[Description, ...], Rest, list[torch.Tensor]]:
-        """The last are the buffers to transmit."""
+    def announce(self, value: Any, must_copy: bool) -> Announcement:
+        """The descriptions, the value's message or None for a bare tensor, and the buffers."""
         if tensors.is_plain(value) and value.device == self._device and all(shape := value.shape):
             descriptions = packing.describe_one(value.dtype, shape)
-            if self._static_shape:
+            if self._hint.static_shape:
                 self._check_static(descriptions)
             return descriptions, None, [packing.ready(value, must_copy)]
-        if self._direct_return and not self._travels(value):
+        if self._hint.direct_return and self._as_traveller(value) is None:
             raise ValueError(
-                f"An edge with _direct_return=True must return one {self._device.type} tensor, "
+                f"An edge with _direct_return=True must return one {self._device_type} tensor, "
                 f"not {type(value).__name__}. Leave that option out to send other values."
             )
         found, rest = self._cut(value)
-        found = [tensor.to(self._device) for tensor in found]
         descriptions = packing.describe(found)
-        if self._static_shape:
+        if self._hint.static_shape:
             self._check_static(descriptions)
         layout = packing.layout_of(descriptions, self._may_pack)
         return descriptions, rest, packing.pack(found, layout, must_copy)
 
-    def _cut(self, value: object) -> tuple[list[torch.Tensor], Rest]:
-        data, attachments, buffers, refs = pickling.dump(
-            value, lambda part: pickling.has_fast_path(part) or self._travels(part)
-        )
-        places = [place for place, part in enumerate(attachments) if self._travels(part)]
-        of_cupy = [place for place in places if is_cupy_array(attachments[place])]
-        for place in of_cupy:
-            # DLPack orders CuPy's stream before torch's, but takes no negative strides.
-            attachments[place] = torch.from_dlpack(attachments[place].copy())
-        found = [attachments[place] for place in places]
-        for place in places:
-            attachments[place] = None
-        return found, (data, attachments, buffers, places, of_cupy, refs)
+    def _as_traveller(self, value: Any) -> torch.Tensor | None:
+        if tensors.is_plain(value):
+            tensor: torch.Tensor = value
+        elif tensors.is_cupy_class(type(value)) and self._device_type == "cuda":
+            tensor = from_cupy(value)
+        else:
+            return None
+        if (device := tensor.device) == self._device:
+            return tensor
+        return tensor.to(self._device) if device.type == self._device_type else None
+
+    def _cut(self, value: object) -> tuple[list[torch.Tensor], _native.Draft]:
+        found: list[torch.Tensor] = []
+        # The codec may go through a value twice. Keeping each part keeps its id from being reused.
+        numbers: dict[int, tuple[int, object]] = {}
+
+        def set_apart(part: Any) -> tensors.Encoding | None:
+            if id(part) not in numbers:
+                if (tensor := self._as_traveller(part)) is None:
+                    return tensors.describe(part, self._hint.device)
+                # A CuPy array's number is negative.
+                is_torch = type(part) is torch.Tensor
+                numbers[id(part)] = len(found) if is_torch else ~len(found), part
+                found.append(tensor)
+            return numbers[id(part)][0], 0, 0
+
+        return found, _native.Draft(value, self._memory, set_apart)
 
     def _check_static(self, descriptions: tuple[Description, ...]) -> None:
         if self._first_descriptions is None:
@@ -89,12 +102,10 @@ def receive(
     return buffers, received, transport.receive(buffers, writer) if buffers else no_wait
 
 
-def assemble(rest: Rest, received: list[torch.Tensor]) -> Any:
-    if rest is None:
-        return received[0]
-    data, attachments, buffers, places, of_cupy, _ = rest
-    for place, tensor in zip(places, received, strict=True):
-        attachments[place] = tensor
-    for place in of_cupy:
-        attachments[place] = importlib.import_module("cupy").from_dlpack(attachments[place])
-    return pickling.load(data, attachments, buffers)
+def assemble(rest: _native.Received, received: list[torch.Tensor]) -> Any:
+    tensors.apart.find = lambda n: received[n] if n >= 0 else to_cupy(received[~n])
+    try:
+        value = rest.decode()
+    finally:
+        tensors.apart.find = None
+    return received[0] if value is None and received else value

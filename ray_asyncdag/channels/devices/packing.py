@@ -16,6 +16,8 @@ Allocation = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 # Below this, a transfer of its own costs more than a copy.
 _LARGEST_PACKED = 1 << 20
+# Packing has a fixed cost, of about three transfers.
+_FEWEST_PACKED = 4
 _ALIGNMENT = 64
 
 
@@ -46,7 +48,7 @@ def layout_of(descriptions: tuple[Description, ...], may_pack: bool) -> Layout:
     sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in zip(dtypes, shapes, strict=True)]
     small = [index for index, size in enumerate(sizes) if 0 < size <= _LARGEST_PACKED]
     offsets, end = {}, 0
-    for index in small if may_pack and len(small) > 1 else ():
+    for index in small if may_pack and len(small) >= _FEWEST_PACKED else ():
         offsets[index] = end
         end += -(-sizes[index] // _ALIGNMENT) * _ALIGNMENT
     alone = [index for index, size in enumerate(sizes) if size and index not in offsets]
@@ -79,17 +81,20 @@ def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> li
 
 
 def allocate(layout: Layout, device: torch.device) -> Allocation:
-    if layout.alone == [0] and len(layout.shapes) == 1:
-        only = [torch.empty(size=layout.shapes[0], dtype=layout.dtypes[0], device=device)]
-        return only, only
-    inside, packed = {}, []
+    packed, inside = [], {}
     if layout.offsets:
         packed = [torch.empty(layout.packed_bytes, dtype=torch.uint8, device=device)]
         inside = _inside(packed[0], layout)
-    tensors = [
-        inside[index] if index in inside else torch.empty(shape, dtype=dtype, device=device)
-        for index, (dtype, shape) in enumerate(zip(layout.dtypes, layout.shapes, strict=True))
-    ]
+    tensors, dtypes = [], layout.dtypes
+    for index, shape in enumerate(layout.shapes):
+        is_inside = index in inside
+        tensors.append(
+            inside[index]
+            if is_inside
+            else torch.empty(size=shape, dtype=dtypes[index], device=device)
+        )
+    if len(layout.alone) == len(tensors):
+        return tensors, tensors
     return [tensors[index] for index in layout.alone] + packed, tensors
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Value
-from ray_asyncdag.compiler.tensor_plan import Announce, Vote
+from ray_asyncdag.compiler.tensor_plan import Announce, Assemble, Vote
 from ray_asyncdag.runtime.actor.finishers import DEFERRED_TYPES
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.specs import ProgramSpec, ReceiveSpec, ResultSpec, StepSpec
@@ -27,13 +27,19 @@ def lower(
     def lower_step(step: Step, following: Step | None) -> StepSpec:
         reads = step.reads()
         function = function_for(step)
+        encoded = step.operands[0] if isinstance(step.action, Assemble) else None
         is_flat = not any(isinstance(operand, Nested) for operand in step.operands)
         return StepSpec(
             id=step.id,
             function=function if is_flat else _filling_templates(function, step),
             keyword_names=step.keywords if is_flat and step.keywords else None,
             receives=[
-                ReceiveSpec(inboxes[value], registers[value], last_reader[value] == step.id)
+                ReceiveSpec(
+                    inboxes[value],
+                    registers[value],
+                    last_reader[value] == step.id,
+                    value == encoded,
+                )
                 for value in reads
                 if value in inboxes
             ],

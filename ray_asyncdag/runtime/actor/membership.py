@@ -62,7 +62,7 @@ def join(instance: object, invitation: Invitation, share: Share) -> dict[int, An
     if share.seat != invitation.compiling_seat:
         host().learn_from_plain_call()
     with contextlib.ExitStack() as unless_joined:
-        groups, offers, tensor_step = None, {}, None
+        groups, offers, steps = None, {}, None
         if share.tensors is not None:
             from ray_asyncdag.runtime.actor import device_groups, tensor_steps
 
@@ -72,16 +72,17 @@ def join(instance: object, invitation: Invitation, share: Share) -> dict[int, An
             steps = tensor_steps.TensorSteps(
                 share.tensors, groups.transports, host().can_suspend, host().lock is not None
             )
-            tensor_step = steps.function_for
 
         def function_for(step: Step) -> Callable[..., Any]:
-            if step.action is not None and tensor_step is not None:
-                return tensor_step(step)
+            if step.action is not None and steps is not None:
+                return steps.function_for(step)
             return host().method(instance, step.method)
 
         spec = lower(share, function_for, invitation.stops_on_error)
         membership = _Membership(invitation, share, spec, groups)
         unless_joined.pop_all()
+    if steps is not None:
+        steps.memory = membership.memory
     _memberships[invitation.session_id] = membership
     membership.start(instance)
     return offers
@@ -159,14 +160,14 @@ class _Membership:
         seats = share.bells
         with shared_memory.visit(invitation.address, share.seat, 2 + len(seats)) as handed:
             connection, (region, budget, *eventfds) = handed
-            self._memory = _native.Memory(region, budget, invitation.shape, share.seat)
+            self.memory = _native.Memory(region, budget, invitation.shape, share.seat)
             if invitation.call_back is not None:
                 connection.close()
                 connection = supervisor.run(network.dial(*invitation.call_back, encryption.wrap))
             self._link = Link(connection)
-            self.events = ProgramEvents(share, self._memory, self._link, self._report_if_idle)
+            self.events = ProgramEvents(share, self.memory, self._link, self._report_if_idle)
             self.program: _native.Program | None = _native.Program(
-                self._memory,
+                self.memory,
                 dict(zip(seats, eventfds, strict=True)),
                 spec,
                 invitation.first_execution,
@@ -176,7 +177,7 @@ class _Membership:
             )
 
     def activity(self) -> tuple[int, int, int]:
-        execution, step, activity = self._memory.activity_of(self._seat)
+        execution, step, activity = self.memory.activity_of(self._seat)
         return execution, step, activity.value
 
     def start(self, instance: object) -> None:
@@ -190,18 +191,18 @@ class _Membership:
         try:
             async for signal, seat in self._link.signals():
                 if signal is Signal.SEAT_IS_GONE:
-                    self._memory.mark_left([seat])
+                    self.memory.mark_left([seat])
                 else:
                     self._stop(is_orderly=signal is Signal.CLOSE)
             # The driver has left or died.
             self._stop(is_orderly=False)
-            self._memory.mark_left(self._drivers_seats)
+            self.memory.mark_left(self._drivers_seats)
         finally:
             del _memberships[self._session_id]
             self.events.surrender_refs()
-            self._memory.close()
+            self.memory.close()
             self._link.close()
-            pinning.unpin_all(self._memory)
+            pinning.unpin_all(self.memory)
             await cancel_all(helpers)
 
     async def _watch_groups(self) -> None:
@@ -217,7 +218,7 @@ class _Membership:
         if self._is_closing:
             return
         self._is_closing = True
-        self._memory.leave()
+        self.memory.leave()
         if (program := self.program) is not None:
             program.interrupt()
         self.events.finishers.close()

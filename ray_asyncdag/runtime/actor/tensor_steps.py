@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ray_asyncdag import _native
 from ray_asyncdag.channels.devices import collectives, edges
 from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
 from ray_asyncdag.compiler.plan import Step
@@ -20,6 +21,9 @@ Arrival = tuple[list[Any], list[Any], Wait]
 
 class TensorSteps:
     """Steps are made before their groups are open, so they look their transports up later."""
+
+    # Set once the actor has joined the graph.
+    memory: _native.Memory
 
     def __init__(
         self, share: TensorShare, transports: dict[int, Transport], is_async: bool, has_lock: bool
@@ -40,8 +44,8 @@ class TensorSteps:
                 return self._blocking(functools.partial(self._transmit, action))
             case Receive() as action:
                 return self._blocking(functools.partial(self._receive, action))
-            case Assemble():
-                return self._blocking(self._assemble)
+            case Assemble() as action:
+                return self._blocking(functools.partial(self._assemble, action))
             case Vote() as action:
                 return functools.partial(self._vote, action)
             case Reduce() as action:
@@ -54,9 +58,9 @@ class TensorSteps:
 
     def _announce(self, step: int, action: Announce, value: Any) -> tuple[Any, Any, Shipment]:
         if step not in self._writers:
-            transport, hint = self._transports[action.group], action.hint
+            transport = self._transports[action.group]
             self._writers[step] = (
-                edges.Announcer(transport, hint.static_shape, hint.direct_return),
+                edges.Announcer(transport, action.hint, self.memory),
                 Guard(self._must_copy or not transport.sends_in_place),
             )
         announcer, guard = self._writers[step]
@@ -92,7 +96,13 @@ class TensorSteps:
         except Exception as error:
             raise _broken(error) from error
 
-    def _assemble(self, rest: edges.Rest, arrival: Arrival, correction: list[Any] | None) -> Any:
+    def _assemble(
+        self,
+        action: Assemble,
+        rest: _native.Received,
+        arrival: Arrival,
+        correction: list[Any] | None,
+    ) -> Any:
         buffers, received, wait = arrival
         try:
             wait()
@@ -101,6 +111,8 @@ class TensorSteps:
         if correction is not None:
             for buffer, right in zip(buffers, correction, strict=True):
                 buffer.copy_(right)
+        if not action.is_last:
+            received = [tensor.clone() for tensor in received]
         return edges.assemble(rest, received)
 
     def _vote(self, action: Vote, *values: Any) -> Any:
