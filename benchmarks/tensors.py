@@ -12,7 +12,9 @@ from typing import Any
 
 import ray
 import torch
-from ray.dag import InputNode, MultiOutputNode
+from ray.dag import DAGNode, InputNode, MultiOutputNode
+from ray.experimental.collective import allreduce
+from ray.experimental.util.types import ReduceOp
 
 import ray_asyncdag
 from benchmarks import timing
@@ -20,6 +22,8 @@ from benchmarks.engines import BARE, compile_on
 from benchmarks.gpu_actors import options_for_gpu_actor
 
 SIZES = (4, 100_000, 4_000_000, 64_000_000)
+# Gloo's own time drifts by more than an edge adds to it, so the two take turns.
+GLOO_TURNS = 5
 
 
 @ray.remote(num_cpus=0)
@@ -40,6 +44,12 @@ class Rank:
     def read(self, tensor: torch.Tensor) -> float:
         """Reading a value makes the GPU's time count."""
         return tensor[-1].item()
+
+    def make_dict(self, which: int) -> dict[str, Any]:
+        return {"hidden": self.tensors[which], "step": which}
+
+    def read_dict(self, value: dict[str, Any]) -> float:
+        return self.read(value["hidden"])
 
     def offer(self) -> Any:
         if self.device == "cuda":
@@ -68,6 +78,13 @@ class Rank:
         self._transfer("recv", tensor, peer=0)
         return self.read(tensor)
 
+    def bare_allreduce(self, which: int) -> float:
+        """Like a graph's, it leaves its input unchanged."""
+        self.group.allreduce(
+            [tensor := self.tensors[which].clone()], torch.distributed.ReduceOp.MAX
+        ).wait()
+        return self.read(tensor)
+
     def _transfer(self, name: str, tensor: torch.Tensor, peer: int) -> None:
         if self.device == "cpu":
             getattr(self.group, name)([tensor], peer, 0).wait()
@@ -76,21 +93,31 @@ class Rank:
             getattr(self.group, name)(tensor.data_ptr(), tensor.nbytes, 1, peer, stream)
 
 
+def bind_bare(edge: str, inp: InputNode, sender: Any, receiver: Any) -> list[DAGNode]:
+    if edge == "gloo allreduce":
+        return [rank.bare_allreduce.bind(inp) for rank in (sender, receiver)]
+    return [sender.bare_send.bind(inp), receiver.bare_receive.bind(inp)]
+
+
+def bind_edge(edge: str, inp: InputNode, sender: Any, receiver: Any) -> list[DAGNode]:
+    if edge == "gloo allreduce":
+        results = allreduce.bind([sender.make.bind(inp), receiver.make.bind(inp)], ReduceOp.MAX)
+        return [sender.read.bind(results[0]), receiver.read.bind(results[1])]
+    if edge == "gloo dict":
+        return [receiver.read_dict.bind(sender.make_dict.bind(inp).with_tensor_transport("nccl"))]
+    tensor = sender.make.bind(inp)
+    if edge == "to driver":
+        return [tensor.with_tensor_transport("shm", "cpu")]
+    return [receiver.read.bind(tensor.with_tensor_transport("auto" if edge == "auto" else "nccl"))]
+
+
 def compile_edge(engine: str, edge: str, sender: Any, receiver: Any, size: int) -> Any:
     with InputNode() as inp:
-        if engine == BARE:
-            outputs = [sender.bare_send.bind(inp), receiver.bare_receive.bind(inp)]
-            return ray_asyncdag.compile(MultiOutputNode(outputs))
-        tensor = sender.make.bind(inp)
-        if edge == "to driver":
-            dag = tensor.with_tensor_transport("shm", "cpu")
-        else:
-            dag = receiver.read.bind(
-                tensor.with_tensor_transport("auto" if edge == "auto" else "nccl")
-            )
-    if edge == "gloo":
-        return ray_asyncdag.compile(MultiOutputNode([dag]), tensor_backend="gloo")
-    return compile_on(engine, MultiOutputNode([dag]), False, size)
+        bind = bind_bare if engine == BARE else bind_edge
+        dag = MultiOutputNode(bind(edge, inp, sender, receiver))
+    if engine == BARE or edge.startswith("gloo"):
+        return ray_asyncdag.compile(dag, tensor_backend="gloo")
+    return compile_on(engine, dag, False, size)
 
 
 async def main(address: str, edge: str, seconds: str, *engines: str) -> None:
@@ -115,14 +142,16 @@ async def main(address: str, edge: str, seconds: str, *engines: str) -> None:
             if ended > until:
                 return
 
-    for engine in engines:
-        for size in SIZES:
-            ray.get([rank.resize.remote(size) for rank in ranks])
-            graph = compile_edge(engine, edge, *ranks, size)
-            timing.report(
-                engine=engine, size=size, **await timing.measure(rounds, float(seconds), pids)
-            )
-            graph.teardown()
+    if edge.startswith("gloo"):
+        runs = [(engine, size) for size in SIZES for engine in engines * GLOO_TURNS]
+    else:
+        runs = [(engine, size) for engine in engines for size in SIZES]
+    for engine, size in runs:
+        ray.get([rank.resize.remote(size) for rank in ranks])
+        graph = compile_edge(engine, edge, *ranks, size)
+        figures = await timing.measure(rounds, float(seconds), pids)
+        timing.report(engine=engine, size=size, **figures)
+        graph.teardown()
 
 
 if __name__ == "__main__":

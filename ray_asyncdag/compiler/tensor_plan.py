@@ -114,6 +114,7 @@ class Vote:
     """tensors -> a ballot for the other ranks, and the buffers for the collective."""
 
     group: int
+    rank: int
     collective: Collective
 
 

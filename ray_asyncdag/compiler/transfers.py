@@ -190,8 +190,10 @@ class _Rewriter:
         choice, group = self._router.choose_for_collective(collective)
         self._routes.append(Route(collective.kind, group.seats, choice.channel, choice.reason))
         ranks.sort(key=lambda step: group.seats.index(step.seat))
-        name, vote = collective.kind, Vote(group.id, collective)
-        votes = [self._add(s.seat, f"{name}:vote", vote, [*self._operands(s)], 2) for s in ranks]
+        name, votes = collective.kind, []
+        for rank, step in enumerate(ranks):
+            vote = Vote(group.id, rank, collective)
+            votes.append(self._add(step.seat, f"{name}:vote", vote, [*self._operands(step)], 2))
         reduce = Reduce(next(self._transfers), group.id, collective)
         for step, own in zip(ranks, votes, strict=True):
             operands: list[Operand] = [Result(own, 1), *map(Result, votes)]

@@ -31,7 +31,7 @@ class Prepared(NamedTuple):
 
 
 def vote(
-    kind: str, op: str, ranks: int, device: torch.device, values: Sequence[Any]
+    kind: str, op: str, rank: int, ranks: int, device: torch.device, values: Sequence[Any]
 ) -> tuple[Ballot, Prepared]:
     """Checks and copies this rank's inputs, which the collective leaves unchanged."""
     inputs = [from_cupy(v) if is_cupy_class(type(v)) else v for v in values]
@@ -41,7 +41,7 @@ def vote(
         source, results = _joined(kind, inputs)
         target = source
     else:
-        source, target = _source_and_target(kind, ranks, first)
+        source, target = _source_and_target(kind, rank, ranks, first)
         results = [target]
     if kind != "allgather" and first.dtype not in _REDUCIBLE:
         source, _ = _reducible(source, op)
@@ -69,20 +69,23 @@ def _joined(kind: str, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, list[t
     return flat, [part.view(tensor.shape) for part, tensor in zip(parts, inputs, strict=True)]
 
 
-def _source_and_target(kind: str, ranks: int, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    source = packing.contiguous_copy(tensor)
+def _source_and_target(
+    kind: str, rank: int, ranks: int, tensor: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     if kind == "allreduce":
-        return source, source
+        return (source := packing.contiguous_copy(tensor)), source
     if not tensor.shape:
         raise ValueError(f"{kind} works along dimension 0, which a scalar tensor does not have.")
     rows, *rest = tensor.shape
-    if kind == "reducescatter" and rows % ranks:
+    if kind == "allgather":
+        target = tensor.new_empty(size=(rows * ranks, *rest))
+        return target.narrow(0, rank * rows, rows).copy_(tensor.detach()), target
+    if rows % ranks:
         raise ValueError(
             f"reducescatter expects the first dimension, {rows}, to be divisible by "
             f"the world size {ranks}."
         )
-    rows = rows * ranks if kind == "allgather" else rows // ranks
-    return source, source.new_empty(size=(rows, *rest))
+    return packing.contiguous_copy(tensor), tensor.new_empty(size=(rows // ranks, *rest))
 
 
 def _reducible(tensor: torch.Tensor, op: str) -> tuple[torch.Tensor, str]:

@@ -37,7 +37,7 @@ class CommunicatorTransport(Transport):
         return lambda: tensor.copy_(result)
 
     def all_gather(self, result: torch.Tensor, tensor: torch.Tensor) -> Wait:
-        self._communicator.allgather(tensor, result)
+        self._communicator.allgather(tensor.clone(), result)
         return no_wait
 
     def reduce_scatter(self, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:

@@ -38,6 +38,7 @@ class Transport(abc.ABC):
         raise NotImplementedError
 
     def all_gather(self, result: torch.Tensor, tensor: torch.Tensor) -> Wait:
+        """`tensor` is this rank's own part of `result`."""
         raise NotImplementedError
 
     def reduce_scatter(self, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:

@@ -118,7 +118,7 @@ class TensorSteps:
     def _vote(self, action: Vote, *values: Any) -> Any:
         collective, device = action.collective, self._transports[action.group].device
         return collectives.vote(
-            collective.kind, collective.op, len(collective.seats), device, values
+            collective.kind, collective.op, action.rank, len(collective.seats), device, values
         )
 
     def _reduce(self, action: Reduce, prepared: collectives.Prepared, *ballots: Any) -> Any:
