@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ray_asyncdag.channels.devices.transport import Transport, Wait
+from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
 
 # A timed-out wait closes the connection, and a slow method must not do that.
 _NO_TIMEOUT = datetime.timedelta(days=3650)
@@ -38,51 +39,46 @@ class GlooTransport(Transport):
         self._group: Any = dist.ProcessGroupGloo(
             dist.TCPStore(*store_address), rank, size, _NO_TIMEOUT
         )
-        self._unfinished: deque[Wait] = deque()
-
-    def _started(self, works: list[Any], then: Callable[[], object] | None = None) -> Wait:
-        def wait() -> None:
-            while works:
-                works.pop(0).wait()
-            if then is not None:
-                then()
-
-        return wait
+        self._unfinished: deque[list[Any]] = deque()
 
     def send(self, tensors: Sequence[torch.Tensor], readers: Sequence[int]) -> Wait:
-        if self._size == 2:
-            wait = self._started([self._group.send([t], readers[0], _DATA_TAG) for t in tensors])
-        else:
-            wait = self._broadcast(tensors, self._rank)
+        works = self._start(tensors, self._group.send, readers[0], self._rank)
         # Dropping a send's handle cancels it, and nobody else keeps that of a copy.
-        self._unfinished.append(wait)
-        if len(self._unfinished) > _MOST_UNFINISHED:
-            self._unfinished.popleft()()
-        return wait
+        self._unfinished.append(works)
+        if len(self._unfinished) > _MOST_UNFINISHED and (oldest := self._unfinished.popleft()):
+            _finish(oldest)
+        return functools.partial(_finish, works)
 
     def receive(self, tensors: Sequence[torch.Tensor], writer: int) -> Wait:
-        if self._size == 2:
-            return self._started([self._group.recv([t], writer, _DATA_TAG) for t in tensors])
-        return self._broadcast(tensors, writer)
+        return functools.partial(_finish, self._start(tensors, self._group.recv, writer, writer))
 
-    def _broadcast(self, tensors: Sequence[torch.Tensor], root: int) -> Wait:
-        return self._started([self._group.broadcast(_as_bytes(tensor), root) for tensor in tensors])
+    def _start(
+        self, tensors: Sequence[torch.Tensor], to_peer: Callable[..., Any], peer: int, writer: int
+    ) -> list[Any]:
+        works = []
+        for tensor in tensors:
+            if self._size == 2:
+                works.append(to_peer([tensor], peer, _DATA_TAG))
+            else:
+                works.append(self._group.broadcast(_as_bytes(tensor), writer))
+        return works
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> Wait:
-        work = self._group.allreduce([tensor], getattr(dist.ReduceOp, "SUM" if op == "AVG" else op))
-        if op != "AVG":
-            return self._started([work])
-        # Gloo has no average of integers; NCCL's rounds towards zero.
-        rounding = None if tensor.is_floating_point() else "trunc"
-        return self._started([work], lambda: tensor.div_(self._size, rounding_mode=rounding))
+        self._group.allreduce([tensor], getattr(dist.ReduceOp, "SUM" if op == "AVG" else op)).wait()
+        if op == "AVG":
+            # Gloo has no average of integers; NCCL's rounds towards zero.
+            tensor.div_(self._size, rounding_mode=None if tensor.is_floating_point() else "trunc")
+        return no_wait
 
     def all_gather(self, result: torch.Tensor, tensor: torch.Tensor) -> Wait:
         parts = list(_as_bytes(result).chunk(self._size))
-        return self._started([self._group.allgather([parts], [_as_bytes(tensor)])])
+        self._group.allgather([parts], [_as_bytes(tensor)]).wait()
+        return no_wait
 
     def reduce_scatter(self, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:
-        self.all_reduce(tensor, op)()
-        return self._started([], lambda: result.copy_(tensor.chunk(self._size)[self._rank]))
+        self.all_reduce(tensor, op)
+        result.copy_(tensor.chunk(self._size)[self._rank])
+        return no_wait
 
     def abort(self) -> None:
         group, self._group = self._group, None
@@ -93,6 +89,12 @@ class GlooTransport(Transport):
                     work = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
                     work.wait(datetime.timedelta(milliseconds=1))
         self._unfinished.clear()
+
+
+def _finish(works: list[Any]) -> None:
+    """It may be called again, although a second wait on a handle would never end."""
+    while works:
+        works.pop(0).wait()
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

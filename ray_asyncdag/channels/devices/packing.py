@@ -81,20 +81,18 @@ def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> li
 
 
 def allocate(layout: Layout, device: torch.device) -> Allocation:
-    packed, inside = [], {}
+    shapes, dtypes = layout.shapes, layout.dtypes
+    if len(shapes) == 1 and layout.alone:
+        only = [torch.empty(size=shapes[0], dtype=dtypes[0], device=device)]
+        return only, only
+    inside, packed = {}, []
     if layout.offsets:
         packed = [torch.empty(layout.packed_bytes, dtype=torch.uint8, device=device)]
         inside = _inside(packed[0], layout)
-    tensors, dtypes = [], layout.dtypes
-    for index, shape in enumerate(layout.shapes):
-        is_inside = index in inside
-        tensors.append(
-            inside[index]
-            if is_inside
-            else torch.empty(size=shape, dtype=dtypes[index], device=device)
-        )
-    if len(layout.alone) == len(tensors):
-        return tensors, tensors
+    tensors = [
+        inside[index] if index in inside else torch.empty(size=shape, dtype=dtype, device=device)
+        for index, (dtype, shape) in enumerate(zip(dtypes, shapes, strict=True))
+    ]
     return [tensors[index] for index in layout.alone] + packed, tensors
 
 

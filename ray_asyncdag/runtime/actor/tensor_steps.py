@@ -6,7 +6,7 @@ from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag.channels.devices import collectives, edges
-from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
+from ray_asyncdag.channels.devices.transport import Transport, Wait
 from ray_asyncdag.compiler.plan import Step
 from ray_asyncdag.compiler.tensor_plan import Announce, Assemble, Receive, Reduce, Transmit, Vote
 from ray_asyncdag.errors import TransferError
@@ -16,7 +16,7 @@ from ray_asyncdag.runtime.actor.side_thread import SideThread
 
 Function = Callable[..., Any]
 Shipment = tuple[list[Any], Guard]
-Arrival = tuple[list[Any], list[Any], Wait]
+Arrival = tuple[list[Any], list[Any], Wait | None]
 
 
 class TensorSteps:
@@ -85,14 +85,15 @@ class TensorSteps:
     def _receive(self, action: Receive, descriptions: Any) -> Arrival:
         try:
             # If the execution failed in between, no step has waited for the last one.
-            self._unfinished.pop(action.transfer, no_wait)()
+            if action.transfer in self._unfinished:
+                self._unfinished[action.transfer]()
             transport = self._transports[action.leg.group]
             buffers, received, wait = edges.receive(transport, action.leg.writer, descriptions)
             if self._overlaps:
                 self._unfinished[action.transfer] = wait
                 return buffers, received, wait
             wait()
-            return buffers, received, no_wait
+            return buffers, received, None
         except Exception as error:
             raise _broken(error) from error
 
@@ -105,7 +106,8 @@ class TensorSteps:
     ) -> Any:
         buffers, received, wait = arrival
         try:
-            wait()
+            if wait is not None:
+                wait()
         except Exception as error:
             raise _broken(error) from error
         if correction is not None:
