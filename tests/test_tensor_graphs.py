@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import time
+from unittest import mock
 
 import pytest
 import ray
@@ -19,6 +20,7 @@ from ray.experimental.util.types import ReduceOp
 
 from ray_asyncdag.compiler.tensor_plan import Receive, Site
 from ray_asyncdag.compiler.verify import verify
+from ray_asyncdag.runtime.actor import in_transit
 from tests import transports
 from tests.helpers import HANG_SECONDS, Worker, run
 from tests.test_compiler import Unplaced, plan_of
@@ -263,3 +265,38 @@ def test_async_actors_and_restarts_work_with_transfers(worker, compiled):
     with pytest.raises(ActorDiedError):
         run(graph, 0)
     assert run(graph, 2) == 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_plain_calls_at_random_moments_never_reach_tensors_in_transit(workers, compiled, seed):
+    def publish(actor, _):
+        # Every call that meets a transfer then takes a snapshot, which is otherwise rare.
+        for entry in list(in_transit._guards):
+            entry().must_copy = False
+        return actor.step, actor.seen
+
+    def train(actor):
+        actor.step += 1
+        for weights in actor.seen:
+            weights.add_(1)
+
+    def start(actor):
+        actor.step, actor.seen = 0, [torch.zeros(size) for size in (1, 2, 3, 4, 300_000)]
+        actor.impatience = mock.patch.object(in_transit, "_PATIENCE_SECONDS", -1)
+        actor.impatience.start()
+
+    def is_whole(_, value):
+        return all(tensor.eq(value[0]).all() for tensor in value[1])
+
+    rng, learner, readers = random.Random(seed), workers[0], workers[1 : 2 + seed % 2]
+    ray.get(learner.use.remote(start))
+    with InputNode() as inp:
+        weights = learner.use.bind(publish, inp).with_tensor_transport("nccl")
+        reads = [r.apply.bind(is_whole, r.apply.bind(time.sleep, inp), weights) for r in readers]
+    graph, refs = compiled(MultiOutputNode(reads), tensor_backend="gloo"), []
+    for _ in range(60):
+        refs += graph.execute(rng.choice([0, 0.003]))
+        time.sleep(rng.random() * 0.002)
+        ray.get(learner.use.remote(train), timeout=HANG_SECONDS)
+    ray.get(learner.use.remote(lambda actor: actor.impatience.stop()))
+    assert all(ray.get(refs, timeout=HANG_SECONDS))

@@ -16,6 +16,7 @@ from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from ray_asyncdag.channels.devices.transport import Transport
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg
 from ray_asyncdag.errors import IpcTrialError
+from ray_asyncdag.runtime.actor import thread_settings
 from ray_asyncdag.runtime.actor.share import TensorShare
 from ray_asyncdag.runtime.background import logger
 
@@ -44,6 +45,8 @@ class DeviceGroups:
         self._lane: CudaLane | None = None
         self._nccl: Any = None
         self._gpu: torch.device | None = None
+        # A registered communicator is given the current stream, which must be the methods' one.
+        self._settings = thread_settings.capture()
         self._opened: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._is_closed = False
 
@@ -79,6 +82,7 @@ class DeviceGroups:
         def open_all() -> None:
             with contextlib.suppress(concurrent.futures.InvalidStateError):
                 try:
+                    thread_settings.apply(self._settings)
                     for group in self._share.groups:
                         self._open(group, offers[group.id])
                 except Exception as error:
