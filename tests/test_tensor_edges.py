@@ -260,7 +260,7 @@ def test_a_reader_may_call_the_writer_whose_tensor_waits_for_it(kind, ranks, bui
 
 @on_all
 @pytest.mark.parametrize("late", [0, 1])
-@pytest.mark.parametrize("intruder", ["plain call", "other graph"])
+@pytest.mark.parametrize("intruder", ["plain call", "__ray_call__", "other graph"])
 def test_a_swap_keeps_what_was_returned_while_it_waits(
     kind, ranks, build, compiled, gate, tmp_path, late, intruder
 ):
@@ -278,7 +278,14 @@ def test_a_swap_keeps_what_was_returned_while_it_waits(
         graph = build([a.apply.bind(extremes, t) for a, t in zip(pair, swapped, strict=True)], pair)
     refs = graph.execute(None)
     eventually((tmp_path / str(1 - late)).exists)
-    training = other.execute(None) if intruder == "other graph" else early.use.remote(train_once)
+    if intruder == "other graph":
+        training = other.execute(None)
+    elif intruder == "plain call":
+        training = early.use.remote(train_once)
+    else:
+        # This is not held back until the method has returned.
+        time.sleep(0.1)
+        training = early.__ray_call__.remote(fn=train_once)
     time.sleep(0.1)
     gate.open()
     assert ray.get(refs, timeout=HANG_SECONDS) == [(0, 0), (0, 0)]

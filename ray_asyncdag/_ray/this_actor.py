@@ -13,6 +13,7 @@ import ray
 from ray_asyncdag._ray import global_worker, private
 
 Method = Callable[..., Any]
+Wrap = Callable[[Method], Method]
 
 _EXIT_GRACE_SECONDS = 1
 
@@ -52,16 +53,18 @@ def _is_tracing_wrapper(function: object) -> bool:
     return inspect.isfunction(function) and function.__code__.co_name == "_resume_span"
 
 
-def wrap_plain_calls(wrap: Callable[[Method], Method]) -> None:
-    """Replace each of the user's methods, for calls that come through Ray, by wrap(method).
+def wrap_plain_calls(wrap_method: Wrap, wrap_ray_call: Wrap) -> None:
+    """Wrap each of the user's methods, and `__ray_call__`, for calls that come through Ray.
 
     Ray caches its executors after their first call, so the change is made in their closures.
     """
     table = private(global_worker(), "function_actor_manager._function_execution_info")
     for entry in list(table.values()):
         name, executor = entry.function_name, entry.function
-        if executor.__name__ != "actor_method_executor" or name.startswith(("__ray_", "__init__")):
+        is_rays_own = name.startswith(("__ray_", "__init__")) and name != "__ray_call__"
+        if executor.__name__ != "actor_method_executor" or is_rays_own:
             continue
+        wrap = wrap_ray_call if name == "__ray_call__" else wrap_method
         cell = executor.__closure__[executor.__code__.co_freevars.index("method")]
         method = cell.cell_contents
         # Ray tells a classmethod by its being bound, and then passes no instance.

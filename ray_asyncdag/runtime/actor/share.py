@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag._ray import accelerators
 from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan, Step
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
-from ray_asyncdag.runtime.options import Options
 from ray_asyncdag.runtime.specs import OutboxSpec
 from ray_asyncdag.runtime.topology import Topology
+
+if TYPE_CHECKING:
+    # It imports ray.dag, which would slow an actor's first compile.
+    from ray_asyncdag.runtime.options import Options
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Share:
     tensors: TensorShare | None
 
 
-def _tensor_shares(plan: Plan, bindings: Bindings, options: Options) -> dict[int, TensorShare]:
+def _tensor_shares(plan: Plan, bindings: Bindings, options: "Options") -> dict[int, TensorShare]:
     legs: dict[int, dict[Leg, None]] = defaultdict(dict)
     for step in plan.steps:
         for leg in step.action.legs if isinstance(step.action, Transmit) else ():
@@ -75,7 +78,7 @@ def _tensor_shares(plan: Plan, bindings: Bindings, options: Options) -> dict[int
 
 
 def shares_of(
-    plan: Plan, bindings: Bindings, topology: Topology, options: Options
+    plan: Plan, bindings: Bindings, topology: Topology, options: "Options"
 ) -> dict[int, Share]:
     tensors = _tensor_shares(plan, bindings, options)
     incoming: dict[int, list[Edge]] = defaultdict(list)

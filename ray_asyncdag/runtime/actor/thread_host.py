@@ -31,7 +31,7 @@ class ThreadHost:
         # Ray uses the main thread for exactly those actors that run one call at a time.
         if self.lock is None and threading.current_thread() is threading.main_thread():
             lock = self.lock = _native.ActorLock()
-            this_actor.wrap_plain_calls(lambda method: _locked(method, lock))
+            this_actor.wrap_plain_calls(lambda method: _locked(method, lock), _unlocked)
         settings = thread_settings.capture()
         with self._mutex:
             # What graph calls have set stays, unless plain calls changed it since.
@@ -85,12 +85,24 @@ class ThreadHost:
         return True
 
 
+def _unlocked(ray_call: Method) -> Method:
+    """The runtime's own calls come this way too, and must neither wait nor cause snapshots."""
+
+    def call(instance: object, /, fn: Method, *args: Any, **kwargs: Any) -> Any:
+        if not str(getattr(fn, "__module__", "")).startswith("ray_asyncdag.runtime."):
+            in_transit.protect(may_wait=True)
+        return ray_call(instance, fn, *args, **kwargs)
+
+    return call
+
+
 def _locked(method: Method, lock: _native.ActorLock) -> Method:
     main_thread = threading.main_thread().ident
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # A call in another concurrency group is meant to run beside the others.
         if threading.get_ident() != main_thread:
+            in_transit.protect(may_wait=True)
             return method(*args, **kwargs)
         lock.acquire()
         try:
