@@ -3,20 +3,25 @@
 That checks our protocol and arguments. Only a GPU can show that they work.
 """
 
+import contextlib
 import ctypes
 import os
 import random
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 import ray
 import torch
+from cuda.bindings import driver
+from ray.dag import InputNode
+from ray.exceptions import RayChannelError
 
 from ray_asyncdag.channels import pinning
-from ray_asyncdag.channels.devices import ipc
+from ray_asyncdag.channels.devices import ipc, own_gpu
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from tests import cuda_stand_in
 from tests.helpers import HANG_SECONDS, ROOT, chain, eventually, run
@@ -32,6 +37,8 @@ class End:
     def __init__(self, library_path):
         self.library = cuda_stand_in.install(library_path)
         ipc.SLOT_BYTES = SLOT_BYTES
+        own_gpu.survey = lambda: ("the only GPU", None, None)
+        own_gpu.device = lambda: cuda_stand_in.GPU
 
     def apply(self, function, *values):
         return function(self, *values)
@@ -64,7 +71,6 @@ def connect(writer, reader, waits_on_host=False, first_slot=0):
         end.transport = ipc.IpcTransport(end.lane, offered, vars(end).pop("meeting", None))
         end.transport._slots_done = first_slot
         end.transport._slots.count_for_peer(first_slot)
-        # As torch's allocator does, this keeps memory valid for what is queued.
         end.tensors = []
 
     offered = on(writer, offer)
@@ -74,8 +80,7 @@ def connect(writer, reader, waits_on_host=False, first_slot=0):
 def send(end, batches, stall=0):
     for batch in batches:
         end.library.stand_in_stall(stall)
-        end.tensors += (tensors := [torch.tensor(list(data), dtype=torch.uint8) for data in batch])
-        end.transport.send(tensors, [1])
+        end.transport.send([torch.tensor(list(data), dtype=torch.uint8) for data in batch], [1])
 
 
 def receive(end, batches, stall=0):
@@ -157,6 +162,73 @@ def test_a_wait_on_the_host_never_passes_off_an_aborted_transfer_as_done(ends):
         ray.get(waiting)
 
 
+def there_and_back(compiled, first, second):
+    """The stand-in's stream does not order CPU operations. `restart` makes the host wait for it."""
+
+    def make(_, size):
+        return {"size": size, "parts": [torch.arange(size) * n for n in range(5)]}
+
+    with InputNode() as inp:
+        made = first.apply.bind(make, inp).with_tensor_transport()
+        total = second.apply.bind(lambda _, value: sum(value["parts"]), made)
+        dag = first.apply.bind(lambda _, tensor: tensor.tolist(), total.with_tensor_transport())
+    return compiled(dag, restart=True)
+
+
+def until_nothing_is_held(ends):
+    eventually(lambda: not any(on(end, lambda e: e.library.stand_in_held()) for end in ends))
+
+
+def test_a_graph_takes_ipc_both_ways_and_leaves_nothing(ends, compiled):
+    graph = there_and_back(compiled, *ends)
+    assert [str(route.channel) for route in graph.plan.routes] == ["CUDA IPC"] * 2
+    sizes = [3, 0, 2000, 1]
+    assert list(graph.map(sizes)) == [list(range(0, 10 * size, 10)) for size in sizes]
+    graph.teardown()
+    until_nothing_is_held(ends)
+
+
+@contextlib.contextmanager
+def patched(end, target, **how):
+    def start(actor):
+        actor.patch = mock.patch(target, **how)
+        actor.patch.start()
+
+    on(end, start)
+    try:
+        yield
+    finally:
+        on(end, lambda e: e.patch.stop())
+
+
+@pytest.mark.parametrize(
+    ("call", "outcome"),
+    [
+        ("cuMemAlloc", "CUDA_ERROR_OUT_OF_MEMORY"),
+        ("cuIpcOpenMemHandle", "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED"),
+        ("cuStreamWaitValue32", "CUDA_ERROR_NOT_SUPPORTED"),
+        ("cuMemcpyAsync", "CUDA_SUCCESS"),
+    ],
+)
+def test_a_failed_trial_falls_back_to_host_memory(ends, compiled, call, outcome):
+    status = getattr(driver.CUresult, outcome)
+    with patched(ends[1], f"cuda.bindings.driver.{call}", return_value=(status,)):
+        graph = there_and_back(compiled, *ends)
+    assert "host memory, because a trial over CUDA IPC failed" in str(graph.plan)
+    assert run(graph, 2) == [0, 10]
+    until_nothing_is_held(ends)
+
+
+def test_a_gpu_fault_ends_the_graph_although_no_method_sees_it(ends, compiled):
+    graph = there_and_back(compiled, *ends)
+    target = "ray_asyncdag.channels.devices.cuda_lane.CudaLane.is_idle"
+    with patched(ends[0], target, side_effect=RuntimeError("device-side assert")):
+        with pytest.raises(RayChannelError, match="device-side assert"):
+            eventually(lambda: not run(graph, 1))
+        graph.teardown()
+    until_nothing_is_held(ends)
+
+
 def test_pinning_never_covers_a_users_array_and_ends_with_the_graph(ends, compiled):
     def read_as_gpu(end, array):
         address = array.ctypes.data
@@ -169,4 +241,4 @@ def test_pinning_never_covers_a_users_array_and_ends_with_the_graph(ends, compil
         assert run(graph, np.arange(size) + number) == ([False, True], number + 1)
     assert run(graph, np.arange(10_000)) == ([False, False], 1)
     graph.teardown()
-    eventually(lambda: on(ends[1], lambda end: end.library.stand_in_held()) == 0)
+    until_nothing_is_held(ends)

@@ -41,20 +41,30 @@ def test_each_use_of_cupy_names_something_real_with_enough_arguments(cupy):
             assert required <= len(calls[use].args) <= len(parameters), use.attr
 
 
-def test_nccl_arguments_land_in_the_right_parameters(cupy):
+@pytest.fixture
+def communicators(cupy, monkeypatch):
+    """With a binding that only records its calls, and a stream at the address 99."""
+    from ray_asyncdag.channels.devices import nccl
+
+    monkeypatch.setattr(nccl, "nccl", mock.create_autospec(nccl.nccl))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: mock.Mock(cuda_stream=99))
+    return nccl.Communicators(CudaLane(torch.device("cpu"), False, False))
+
+
+def test_nccl_arguments_land_in_the_right_parameters(communicators):
+    from cupy.cuda import nccl as real
+
     from ray_asyncdag.channels.devices import nccl
 
     class Recorder:
         def __getattr__(self, name):
-            names = [
-                p.split()[-1] for p in parameters_of(getattr(nccl.nccl.NcclCommunicator, name))
-            ]
+            names = [p.split()[-1] for p in parameters_of(getattr(real.NcclCommunicator, name))]
             return lambda *args: calls.update({name: dict(zip(names, args, strict=True))})
 
     calls, small, large = {}, torch.ones(2, dtype=torch.float64), torch.ones(6, dtype=torch.float64)
-    transport = object.__new__(nccl.NcclTransport)
-    transport._queue = lambda tensors, call, reads=True: call(Recorder(), 99)
-    transport._rank, transport._size = 0, 2
+    nccl.nccl.NcclCommunicator.return_value = Recorder()
+    transport = nccl.NcclTransport(communicators, b"id", 0, 2)
     transport.send([small], [1])
     transport.receive([small], 1)
     transport._size = 3
@@ -63,7 +73,7 @@ def test_nccl_arguments_land_in_the_right_parameters(cupy):
     transport.all_gather(large, small)
     transport.reduce_scatter(small, large, "MAX")
 
-    real, little, big = nccl.nccl, small.data_ptr(), large.data_ptr()
+    little, big = small.data_ptr(), large.data_ptr()
     as_bytes = {"count": 16, "datatype": real.NCCL_UINT8, "stream": 99}
     as_doubles = {"datatype": real.NCCL_FLOAT64, "stream": 99}
     assert calls == {
@@ -88,18 +98,15 @@ def test_nccl_arguments_land_in_the_right_parameters(cupy):
     }
 
 
-def test_all_communicators_are_aborted_in_one_group(cupy, monkeypatch):
+def test_all_communicators_are_aborted_in_one_group(communicators):
     from ray_asyncdag.channels.devices import nccl
 
-    binding = mock.create_autospec(nccl.nccl)
-    monkeypatch.setattr(nccl, "nccl", binding)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    communicators = nccl.Communicators(CudaLane(torch.device("cpu"), False, False))
+    binding = nccl.nccl
     transports = [nccl.NcclTransport(communicators, b"id", 0, 2) for _ in range(2)]
     binding.reset_mock()
     transports[0].abort()
     transports[1].check()
     with pytest.raises(RuntimeError, match="has ended"):
-        communicators.call(print)
+        transports[1].send([torch.ones(1)], [1])
     called = [name.split(".")[-1] for name, *_ in binding.mock_calls]
     assert called == ["groupStart", "abort", "abort", "groupEnd"]
