@@ -45,7 +45,8 @@ class TensorSteps:
             case Receive() as action:
                 return self._blocking(functools.partial(self._receive, action))
             case Assemble() as action:
-                return self._blocking(functools.partial(self._assemble, action))
+                assemble = functools.partial(self._assemble, action)
+                return self._blocking(assemble) if self._overlaps else assemble
             case Vote() as action:
                 return functools.partial(self._vote, action)
             case Reduce() as action:
