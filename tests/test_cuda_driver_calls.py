@@ -138,6 +138,16 @@ def test_an_abort_frees_a_writer_that_waits_for_room_and_keeps_memory_until_the_
     assert ray.get(aborting, timeout=HANG_SECONDS) == (0, True)
 
 
+def test_a_writer_that_waits_for_room_notices_its_readers_abort(ends):
+    writer, reader = ends
+    connect(writer, reader)
+    blocked = writer.apply.remote(send, [[bytes(9 * SLOT_BYTES)]])
+    abort_all(reader)
+    with pytest.raises(ConnectionError):
+        ray.get(blocked, timeout=HANG_SECONDS)
+    abort_all(writer)
+
+
 @pytest.mark.parametrize("victim", ["writer", "reader"])
 def test_a_stream_that_waits_for_a_dead_peer_is_freed(ends, library_path, victim):
     survivor, doomed = ends[0], End.remote(library_path)

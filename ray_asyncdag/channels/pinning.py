@@ -35,8 +35,7 @@ def address_for_gpu(lease: Any, address: int, gpu: int) -> int:
             return start + offset
         # A trimmed block has new pages, and the GPU would still use the old ones.
         _unpin(start)
-        in_use = sum(pages[2] for pages, _ in _pinned.values())
-        if not _SMALLEST_BYTES <= size <= _MOST_BYTES - in_use:
+        if size < _SMALLEST_BYTES or size + _pinned_bytes() > _MOST_BYTES:
             return address
         try:
             with cuda.on_gpu(gpu):
@@ -46,6 +45,10 @@ def address_for_gpu(lease: Any, address: int, gpu: int) -> int:
             return address
         _pinned[start] = pages, gpu
         return start + offset
+
+
+def _pinned_bytes() -> int:
+    return sum(size for (_, _, size, _), _ in _pinned.values())
 
 
 def unpin_all(memory: _native.Memory) -> None:

@@ -29,31 +29,31 @@ _DESCRIPTORS_AT_ONCE = 250
 _HANDOVER_SECONDS = 60
 
 
-def _as_file(descriptor: int) -> BinaryIO:
+def as_file(descriptor: int) -> BinaryIO:
     return open(descriptor, "r+b", buffering=0)
 
 
-def _new_file(name: str) -> BinaryIO:
-    file = _as_file(_native.open_memfd(name))
+def new_file(name: str) -> BinaryIO:
+    file = as_file(_native.open_memfd(name))
     os.fchmod(file.fileno(), 0o600)
     return file
 
 
 def new_region() -> BinaryIO:
-    file = _new_file("ray_asyncdag")
+    file = new_file("ray_asyncdag")
     file.truncate(_native.FILE_BYTES)
     return file
 
 
 def new_eventfd() -> BinaryIO:
-    return _as_file(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+    return as_file(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
 
 
 class Budget:
     """A limit on shared memory, and the file in which its graphs count what they use."""
 
     def __init__(self, limit: int) -> None:
-        self.file = _new_file("ray_asyncdag-budget")
+        self.file = new_file("ray_asyncdag-budget")
         weakref.finalize(self, self.file.close).atexit = False
         _native.set_budget(self.file.fileno(), limit)
 

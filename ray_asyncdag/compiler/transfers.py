@@ -85,9 +85,8 @@ class _Rewriter:
     def _choose_channels(self) -> dict[Value, tuple[Choice, list[int]]]:
         plan = self._plan
         readers: dict[Value, set[int]] = defaultdict(set)
-        for step in plan.steps:
-            for value in step.reads():
-                readers[value].add(step.seat)
+        for value, seat in self._reads_left:
+            readers[value].add(seat)
         chosen, outputs = {}, set(plan.outputs)
         for value, hint in plan.hints.items():
             writer = plan.writer_of(value)
@@ -176,7 +175,6 @@ class _Rewriter:
         descriptions, rest, buffers = (Result(announcement, index) for index in range(3))
         transfer, legs = next(self._transfers), self._legs(value)
         source = self._plan.steps[value.step]
-        self._hints[rest] = self._plan.hints[value]
         name = f"{source.method}:transmit"
         correction = Result(self._add(source.seat, name, Transmit(transfer, legs), [buffers]))
         self._hints[correction] = TensorHint("shm", device="cpu")

@@ -39,11 +39,11 @@ class Announcer:
     def announce(self, value: Any, must_copy: bool) -> Announcement:
         """The descriptions, the value's message or None for a bare tensor, and the buffers."""
         if tensors.is_plain(value) and value.device == self._device and all(shape := value.shape):
-            descriptions = packing.describe_one(value.dtype, shape)
+            descriptions: tuple[Description, ...] = (packing.describe_one(value.dtype, shape),)
             if self._hint.static_shape:
                 self._check_static(descriptions)
             return descriptions, None, [packing.ready(value, must_copy)]
-        if self._hint.direct_return and self._as_traveller(value) is None:
+        if self._hint.direct_return and not self._travels(value):
             raise ValueError(
                 f"An edge with _direct_return=True must return one {self._device_type} tensor, "
                 f"not {type(value).__name__}. Leave that option out to send other values."
@@ -55,16 +55,10 @@ class Announcer:
         layout = packing.layout_of(descriptions, self._may_pack)
         return descriptions, rest, packing.pack(found, layout, must_copy)
 
-    def _as_traveller(self, value: Any) -> torch.Tensor | None:
+    def _travels(self, value: Any) -> bool:
         if tensors.is_plain(value):
-            tensor: torch.Tensor = value
-        elif tensors.is_cupy_class(type(value)) and self._device_type == "cuda":
-            tensor = from_cupy(value)
-        else:
-            return None
-        if (device := tensor.device) == self._device:
-            return tensor
-        return tensor.to(self._device) if device.type == self._device_type else None
+            return bool(value.device.type == self._device_type)
+        return self._device_type == "cuda" and tensors.is_cupy_class(type(value))
 
     def _cut(self, value: object) -> tuple[list[torch.Tensor], _native.Draft]:
         found: list[torch.Tensor] = []
@@ -73,12 +67,13 @@ class Announcer:
 
         def set_apart(part: Any) -> tensors.Encoding | None:
             if id(part) not in numbers:
-                if (tensor := self._as_traveller(part)) is None:
+                if not self._travels(part):
                     return tensors.describe(part, self._hint.device)
                 # A CuPy array's number is negative.
                 is_torch = type(part) is torch.Tensor
                 numbers[id(part)] = len(found) if is_torch else ~len(found), part
-                found.append(tensor)
+                tensor = part if is_torch else from_cupy(part)
+                found.append(tensor if tensor.device == self._device else tensor.to(self._device))
             return numbers[id(part)][0], 0, 0
 
         return found, _native.Draft(value, self._memory, set_apart)

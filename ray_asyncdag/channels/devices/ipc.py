@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ray_asyncdag import _native
+from ray_asyncdag.channels import shared_memory
 from ray_asyncdag.channels.devices import packing
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from ray_asyncdag.channels.devices.cuda_slots import CudaSlots, Piece
@@ -79,26 +79,27 @@ class IpcTransport(Transport):
         self._queueing = threading.Lock()
         with contextlib.ExitStack() as unless_open:
             self._socket = unless_open.enter_context(_connect(offer, meeting))
-            self._slots = self._share_slots()
+            self._slots = self._create_slots() if self._is_writer else self._open_slots()
             unless_open.pop_all()
         self._socket.settimeout(_CLOSED_CHECK_SECONDS)
 
-    def _share_slots(self) -> CudaSlots:
-        if self._is_writer:
-            handle, files = None, [_native.open_memfd("ray_asyncdag-counters")]
-        else:
-            handle, files, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE, 1)
+    def _create_slots(self) -> CudaSlots:
+        with shared_memory.new_file("ray_asyncdag-counters") as counters:
+            counters.truncate(mmap.PAGESIZE)
+            slots = CudaSlots(self.device.index, counters.fileno(), SLOTS * SLOT_BYTES, None)
+            try:
+                socket.send_fds(self._socket, [slots.handle], [counters.fileno()])
+            except BaseException:
+                slots.close()
+                raise
+            return slots
+
+    def _open_slots(self) -> CudaSlots:
+        handle, files, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE, 1)
         if not files:
             raise ConnectionError("the writer of a CUDA IPC edge could not share its memory")
-        with open(files[0], "r+b", buffering=0) as counters, contextlib.ExitStack() as undo:
-            os.fchmod(files[0], 0o600)
-            counters.truncate(mmap.PAGESIZE)
-            slots = CudaSlots(self.device.index, files[0], SLOTS * SLOT_BYTES, handle)
-            if self._is_writer:
-                undo.callback(slots.close)
-                socket.send_fds(self._socket, [slots.handle], files)
-                undo.pop_all()
-            return slots
+        with shared_memory.as_file(files[0]) as counters:
+            return CudaSlots(self.device.index, counters.fileno(), SLOTS * SLOT_BYTES, handle)
 
     def send(self, tensors: Sequence[torch.Tensor], readers: Sequence[int]) -> Wait:
         return self._transfer(tensors)

@@ -22,12 +22,12 @@ _ALIGNMENT = 64
 
 
 def describe(tensors: Sequence[torch.Tensor]) -> tuple[Description, ...]:
-    return tuple([describe_one(tensor.dtype, tensor.shape)[0] for tensor in tensors])
+    return tuple([describe_one(tensor.dtype, tensor.shape) for tensor in tensors])
 
 
 @functools.lru_cache(maxsize=256)
-def describe_one(dtype: torch.dtype, shape: torch.Size) -> tuple[Description, ...]:
-    return ((dtype_name(dtype), (*shape,)),)
+def describe_one(dtype: torch.dtype, shape: torch.Size) -> Description:
+    return dtype_name(dtype), (*shape,)
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,9 @@ class TensorSteps:
     def _transmit(self, action: Transmit, shipment: Shipment) -> list[Any] | None:
         buffers, guard = shipment
         if guard.snapshot is not None:
-            buffers = guard.end() or buffers
+            # The transfer has not begun, so it can send the snapshot and needs no correction.
+            buffers = guard.snapshot
+            guard.end()
         try:
             for leg in action.legs if buffers else ():
                 wait = self._transports[leg.group].send(buffers, leg.readers)
