@@ -24,7 +24,7 @@ void translate_errno(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::system_error& error) {
-    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+    set_os_error(error);
   }
 }
 
@@ -50,24 +50,33 @@ void bind_codec(nb::module_& module) {
   module.attr("Lease") = Lease::create_type();
   module.def("set_codec_hooks", [](nb::handle hooks) {
     const auto hook = [&](const char* name) -> nb::object { return hooks.attr(name); };
-    CodecHooks::get() = {hook("custom_reducers"), hook("describe_class"), hook("dump_definition"),
-                         hook("load_definition"), hook("begin_reducing"), hook("fill_reduced"),
-                         hook("dump_value"),      hook("load_value"),     hook("describe_tensor"),
-                         hook("gather_tensor"),   hook("load_tensor"),    hook("refuse_dropped")};
+    CodecHooks::get() = {hook("custom_reducers"), hook("describe_class"),   hook("dump_definition"),
+                         hook("load_definition"), hook("guard_definition"), hook("begin_reducing"),
+                         hook("fill_reduced"),    hook("dump_value"),       hook("load_value"),
+                         hook("describe_tensor"), hook("gather_tensor"),    hook("load_tensor"),
+                         hook("refuse_dropped")};
   });
   module.def("is_plain_array", is_plain_array);
-  module.def("has_definition", [](nb::type_object type) {
-    return definition_of(*know_class(reinterpret_cast<PyTypeObject*>(type.ptr()))) != nullptr;
-  });
-  module.def("refresh_classes", refresh_classes);
+  module.def("is_plain_scalar", is_plain_scalar);
+  nb::class_<Guard>(module, "Guard")
+      .def(nb::init<>())
+      .def("watch", &Guard::watch)
+      .def("look_up", &Guard::look_up)
+      .def("holds", &Guard::holds)
+      .def("__len__", &Guard::size);
   nb::class_<Draft>(module, "Draft")
       .def(nb::new_([](nb::handle value, Memory& memory, nb::handle landing) {
              auto draft = std::make_shared<Draft>();
-             encode(value, memory, landing, *draft);
+             encode(value, &memory, landing, *draft);
              return draft;
            }),
            "value"_a.none(), "memory"_a, "landing"_a);
-  nb::class_<Received>(module, "Received").def("decode", decode);
+  nb::class_<Received>(module, "Received").def("decode", [](Received& self) {
+    return decode(self);
+  });
+  nb::class_<Captured, Received>(module, "Captured");
+  module.def(
+      "capture", [](nb::handle value) { return capture(value, nb::none()); }, "value"_a.none());
 }
 
 void bind_memory(nb::module_& module) {
@@ -89,21 +98,20 @@ void bind_memory(nb::module_& module) {
     constexpr long kPidfdOpen = 434;
     return descriptor_or_error(syscall(kPidfdOpen, pid, 0), "pidfd_open");
   });
-  module.def("pages_under", [](nb::handle object, std::uintptr_t address) -> nb::object {
+  module.def("pages_of", [](nb::handle object) -> nb::object {
     const Lease& lease = Lease::of(object);
     if (lease.memory->has_left()) return nb::none();
-    Arena& arena = lease.memory->arena();
-    const auto start = reinterpret_cast<std::uintptr_t>(arena.data_for_gpu(lease.block));
-    const Arena::Block& block = arena.block(lease.block);
-    return nb::make_tuple(nb::make_tuple(lease.memory, start, block.committed, block.trims),
-                          address - reinterpret_cast<std::uintptr_t>(lease.data));
+    const Arena::Block& block = lease.memory->arena().block(lease.block);
+    const auto start = reinterpret_cast<std::uintptr_t>(lease.memory->arena().data(lease.block));
+    return nb::make_tuple(lease.memory, start, block.committed.load(), block.trims);
   });
-  module.def("private_view", [](nb::handle object, std::uintptr_t address) -> nb::object {
-    const Lease& lease = Lease::of(object);
-    const nb::object view = lease.memory->private_view(lease);
-    if (view.is_none()) return view;
-    return nb::make_tuple(view, address - reinterpret_cast<std::uintptr_t>(lease.data));
-  });
+  module.def(
+      "writable_view", [](nb::handle object, std::uintptr_t address, bool is_alone) -> nb::object {
+        const Lease& lease = Lease::of(object);
+        const nb::object view = lease.memory->view(lease, is_alone, /*writable=*/true);
+        if (!view) return nb::none();
+        return nb::make_tuple(view, address - reinterpret_cast<std::uintptr_t>(lease.data()));
+      });
   module.def("prepare_for_fork", Memory::prepare_for_fork);
   module.def("disown_all_memory", Memory::disown_all);
 
@@ -131,6 +139,7 @@ void bind_memory(nb::module_& module) {
              return std::tuple(seat.execution.load(), seat.step.load(), seat.activity.load());
            })
       .def_prop_ro("has_left", &Memory::has_left)
+      .def_prop_ro("keeps_free_pages", [](Memory& self) { return self.arena().keeps_free_pages(); })
       .def_prop_ro("limit", [](Memory& self) { return self.arena().limit(); })
       .def_prop_ro("committed_bytes", [](Memory& self) { return self.arena().committed_bytes(); })
       .def_prop_ro("leased_bytes", [](Memory& self) { return self.arena().leased_bytes(); })
@@ -173,11 +182,24 @@ void bind_driver(nb::module_& module) {
              for (nb::handle spec : specs) outboxes.push_back(read_outbox(Fields(spec)));
              self.connect(memory, eventfds, outboxes);
            })
-      .def("submit", &Driver::submit)
+      .def("submit",
+           [](Driver& self, nb::tuple args, nb::dict kwargs, bool is_barrier_if_dropped) {
+             return self.submit(
+                 args, kwargs,
+                 is_barrier_if_dropped ? Submission::kBarrierIfDropped : Submission::kPlain);
+           })
+      .def("submit_ahead",
+           [](Driver& self, nb::tuple args, nb::dict kwargs) {
+             return self.submit(args, kwargs, Submission::kAhead);
+           })
+      .def("submit_in_vain", &Driver::submit_in_vain)
+      .def("want", &Driver::want)
+      .def("first_failure", &Driver::first_failure)
       .def("submit_within_turn",
            [](Driver& self, nb::tuple args, nb::dict kwargs) {
-             return Turn::of_this_thread().allows_submit() ? self.submit(args, kwargs, false)
-                                                           : nb::int_(0);
+             return Turn::of_this_thread().allows_submit()
+                        ? self.submit(args, kwargs, Submission::kPlain)
+                        : nb::int_(0);
            })
       .def("halt", &Driver::halt)
       .def("abandon", &Driver::abandon)

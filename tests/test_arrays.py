@@ -1,6 +1,7 @@
 """Arrays and tensors: shared without copies, and never changed behind a holder's back."""
 
 import decimal
+import functools
 import gc
 import multiprocessing
 import os
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import ray
 import torch
-from ray.dag import InputNode
+from ray.dag import InputNode, MultiOutputNode
 
 import ray_asyncdag
 from ray_asyncdag._native import Lease
@@ -202,3 +203,140 @@ def test_an_array_view_of_a_kept_tensor_does_not_change_later(worker, compiled):
     array = run(graph, tensor.numpy())
     tensor.add_(1)
     assert not array.any()
+
+
+SIZES = [1, 100, 5000, 20_000, 300_000, 3 << 20]
+# torch only warns that the array is read-only.
+writes_anyway = pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+
+
+def spoil(value):
+    (value if torch.is_tensor(value) else torch.from_numpy(value)).add_(1)
+    return int(value.max())
+
+
+def kinds_of_ones(graph, size):
+    lent = graph.empty(size, np.uint8)
+    lent[:] = 1
+    return np.ones(size, np.uint8), torch.ones(size, dtype=torch.uint8), lent
+
+
+@writes_anyway
+@pytest.mark.parametrize("size", SIZES)
+def test_no_readers_write_reaches_another_reader_or_the_sender(workers, compiled, size):
+    a, b, _ = workers
+    with InputNode() as inp:
+        first = a.apply.bind(spoil, inp)
+        after = b.apply.bind(lambda value, _: spoil(value), inp, first)
+        graph = compiled(MultiOutputNode([first, a.apply.bind(spoil, inp), after, inp]))
+    for value in kinds_of_ones(graph, size) * 3:
+        *spoiled, passed = run(graph, value)
+        assert (spoiled, int(passed.max()), int(value.max())) == ([2, 2, 2], 1, 1)
+    assert bytes([1])[0] == 1
+
+
+@writes_anyway
+@pytest.mark.parametrize("size", SIZES)
+def test_a_second_get_shows_no_write_to_the_first(worker, compiled, size):
+    graph = compiled(chain(worker))
+    for value in kinds_of_ones(graph, size):
+        ref = graph.execute(value)
+        kept = ray.get(ref)
+        assert [spoil(kept), spoil(ray.get(ref)), spoil(ray.get(ref))] == [2, 2, 2]
+        assert int(run(graph, kept).max()) == 2
+
+
+@writes_anyway
+@pytest.mark.parametrize("size", SIZES)
+def test_a_write_to_an_input_that_was_passed_on_and_kept_stays_there(worker, compiled, size):
+    def keep(actor, value):
+        actor.seen = [value]
+        return value
+
+    with InputNode() as inp:
+        graph = compiled(worker.use.bind(keep, inp))
+    for value in kinds_of_ones(graph, size):
+        result = run(graph, value)
+        assert ray.get(worker.use.remote(lambda actor: spoil(actor.seen[0]))) == 2
+        assert int(result.max()) == 1
+
+
+def write_on_both_sides_of_a_fork(value):
+    """What the child and the parent then see of their own, after each has added one."""
+    array = torch.from_numpy(np.asarray(value)).numpy()
+    has_written, tell = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(has_written, 1)
+        array += 1
+        os._exit(int(array.max()))
+    array += 1
+    os.write(tell, b".")
+    seen = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), int(array.max())
+    os.close(has_written), os.close(tell)
+    return seen
+
+
+@writes_anyway
+@pytest.mark.parametrize("size", [100, 300_000, 3 << 20])
+def test_a_fork_gives_each_side_its_own(worker, compiled, size):
+    on_actor, echo = (
+        compiled(chain((worker, write_on_both_sides_of_a_fork))),
+        compiled(chain(worker)),
+    )
+    values = kinds_of_ones(echo, size)
+    for value in values:
+        assert run(on_actor, value) == (2, 2)
+        assert write_on_both_sides_of_a_fork(run(echo, value)) == (2, 2)
+    kept = run(echo, values[1])
+    echo.teardown()
+    assert write_on_both_sides_of_a_fork(kept) == (2, 2)
+
+
+@pytest.mark.parametrize("side", [8, 200, 1500])
+def test_an_array_is_writable_exactly_if_a_plain_call_makes_it_so(workers, compiled, side):
+    def edit(array):
+        if array.flags.writeable:
+            array[...] = 0
+        return array.flags.writeable
+
+    image = np.ones((side, side, 3), np.uint8)
+    graph = compiled(fan((workers[0], edit), (workers[1], lambda array: int(array.min()))))
+    for array in (image, image.T, image[1:-1, 1:-1], image[..., ::-1], image[::2]):
+        assert run(graph, array) == [ray.get(workers[2].apply.remote(edit, array)), 1]
+
+
+def test_a_tensor_whose_data_is_replaced_during_the_send_arrives_whole(worker, compiled):
+    graph = compiled(chain((worker, lambda value: bool((value[0] == 1).all()))))
+    tensor = torch.ones(10_000_000)
+
+    assert run(graph, [tensor, _Replaces(tensor)])
+
+
+class _Replaces:
+    """Does what another thread could, after the tensor was met and before it is copied."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce__(self):
+        self.tensor.data = torch.zeros(1)
+        return int, ()
+
+
+@pytest.mark.parametrize("depth", [0, 200])
+def test_a_tensor_keeps_its_attributes_and_its_fast_path(worker, compiled, depth):
+    tensor = torch.ones(50_000)
+    tensor.marks, tensor.itself = {0}, tensor
+    value = functools.reduce(lambda inner, _: [inner], range(depth), tensor)
+    result = functools.reduce(
+        lambda outer, _: outer[0], range(depth), run(compiled(chain(worker)), value)
+    )
+    assert (result.marks, result.itself is result) == ({0}, True)
+    assert not result.untyped_storage().resizable()
+
+
+def test_more_views_than_a_process_may_map_become_copies(worker, compiled):
+    graph = compiled(chain((worker, lambda i: np.full(2100, i))))
+    held = list(graph.map(range(5000)))
+    assert all(array[0] == array[-1] == i for i, array in enumerate(held))
+    assert len(graph_mappings()) < 4500

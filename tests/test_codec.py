@@ -161,7 +161,7 @@ def test_any_value_comes_back_the_same(echo, value):
     assert same(echo(value), value)
 
 
-@pytest.mark.parametrize("size", [0, 254, 255, 256, *range(480, 492), 1023, 1024, 16384, 1 << 21])
+@pytest.mark.parametrize("size", [0, 254, 255, 256, *range(480, 492), 16383, 16384, 1 << 21])
 def test_sizes_around_every_threshold(echo, size):
     data = bytes(range(251)) * (size // 251 + 1)
     for value in (data[:size], "a" * size, "é" * size, "€" * size, "😀\ud800" * size):
@@ -391,35 +391,6 @@ def test_closures_travel_with_their_current_state(worker, compiled):
         assert run(graph, lambda: len(state)) == expected
 
 
-class CountsPickles:
-    count = 0
-
-    def __reduce__(self):
-        CountsPickles.count += 1
-        return CountsPickles, ()
-
-
-def test_a_local_class_is_sent_once_and_again_when_it_changes(worker, compiled):
-    class Local:
-        probe = CountsPickles()
-        scale = 1
-
-        def method(self):
-            return self.scale
-
-    method = Local.method
-    graph = compiled(chain((worker, lambda values: (values[0], values[0].method()))))
-    before = CountsPickles.count
-    graph.execute([Local()])
-    for companion in [*COMPANIONS.values()] * 2:
-        instance, scale = run(graph, [Local(), companion])
-        assert (type(instance), scale) == (Local, 1)
-    assert CountsPickles.count == before + 1
-    assert Local.method is method
-    Local.scale = 2
-    assert run(graph, [Local()])[1] == 2
-
-
 def test_a_local_class_with_slots_comes_back(echo):
     class Local:
         __slots__ = ("given", "unset")
@@ -448,3 +419,34 @@ def test_endless_new_classes_keep_working(echo):
 def test_a_buffer_with_its_own_pickling_arrives_read_only(echo):
     assert bytes(view := echo(pickle.PickleBuffer(bytearray(5000)))) == bytes(5000)
     assert memoryview(view).readonly
+
+
+def test_an_object_and_its_dict_share_their_values(echo):
+    for order in (1, -1):
+        value = Plain(list("held only here"))
+        instance, attributes = echo((value, vars(value))[::order])[::order]
+        assert instance.first is attributes["first"]
+
+
+def test_arrow_dictionaries_of_dictionaries_arrive_as_in_a_plain_call(worker, echo):
+    inner = pa.array(["a", "b"]).dictionary_encode()
+    nested = pa.DictionaryArray.from_arrays(pa.array([0, 1, 0]), inner)
+    for column in (nested, pa.ListArray.from_arrays([0, 1, 3], nested)):
+        table = pa.table({"column": column})
+        assert echo(table).to_pylist() == table.to_pylist()
+
+
+@pytest.mark.parametrize("rows", [1, 3, 129, 5001, 100_001])
+def test_arrays_and_arrow_columns_arrive_aligned(workers, compiled, rows):
+    def offsets(value):
+        _, array, table = value
+        return array.ctypes.data % 64, table["price"].chunk(0).buffers()[1].address % 64
+
+    def cut(value):
+        return value[0], value[1][1:], value[2]
+
+    graph = compiled(chain((workers[0], cut), (workers[1], offsets)))
+    prices = pa.array([decimal.Decimal("1.5")] * rows, pa.decimal128(9, 2))
+    table = pa.table({"id": np.arange(rows), "price": prices})
+    for padding in range(1, 10):
+        assert run(graph, ("x" * padding, np.ones(rows + 1), table)) == (0, 0)

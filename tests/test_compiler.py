@@ -95,7 +95,7 @@ def test_signature_counts_gaps_and_allows_unused_selectors(a):
     with InputNode() as inp:
         _ = inp[3], inp.unused
         dag = a.bind("f", inp[1], inp["name"])
-    assert plan_of(dag).signature == Signature(2, 4, ("name",), takes_other_keywords=True)
+    assert plan_of(dag).signature == Signature(2, 4, ("name",), True, {1, "name"}, {"unused"}, True)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,6 @@ def test_signature_counts_gaps_and_allows_unused_selectors(a):
     [
         (lambda a, inp: a.bind("f", 1), ValueError, "No InputNode"),
         (lambda a, inp: a.bind("f", inp, InputNode()), AssertionError, "2 InputNodes"),
-        (lambda a, inp: a.bind("f", inp, inp[0]), ValueError, "both `inp` and inp"),
         (lambda a, inp: ray.remote(lambda x: x).bind(inp), NotImplementedError, "into an actor"),
         (lambda a, inp: MultiOutputNode([[a.bind("f", inp)]]), ValueError, "nodes inside"),
         (lambda a, inp: [a.bind("f", inp)], TypeError, "MultiOutputNode"),

@@ -20,6 +20,7 @@ from cuda.bindings import driver
 from ray.dag import InputNode
 from ray.exceptions import RayChannelError
 
+from ray_asyncdag import _native
 from ray_asyncdag.channels import pinning
 from ray_asyncdag.channels.devices import ipc, own_gpu
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
@@ -242,7 +243,8 @@ def test_a_gpu_fault_ends_the_graph_although_no_method_sees_it(ends, compiled):
 def test_pinning_never_covers_a_users_array_and_ends_with_the_graph(ends, compiled):
     def read_as_gpu(end, array):
         address = array.ctypes.data
-        for_gpu = pinning.address_for_gpu(array.base, address + 8, 0)
+        pinning.pin(array.base, 0)
+        for_gpu = _native.pages_of(array.base)[1] + 8
         is_pinned = [end.library.stand_in_is_pinned(ctypes.c_void_p(a)) for a in (address, for_gpu)]
         return is_pinned, ctypes.c_int64.from_address(for_gpu).value
 

@@ -51,6 +51,7 @@ ArrayBytes put_array_header(nb::handle value, Stream& stream) {
   stream.put<std::uint8_t>(PyArray_TYPE(array));
   stream.put<std::uint8_t>(PyArray_NDIM(array));
   stream.put<std::uint8_t>(PyArray_ISFORTRAN(array));
+  stream.put<bool>(!PyArray_ISONESEGMENT(array));
   for (int axis = 0; axis < PyArray_NDIM(array); ++axis) stream.put(PyArray_DIM(array, axis));
   return {PyArray_ISONESEGMENT(array) ? PyArray_BYTES(array) : nullptr,
           static_cast<std::size_t>(PyArray_NBYTES(array))};
@@ -67,14 +68,16 @@ ArrayHeader::ArrayHeader(Cursor& cursor)
     : type_number(cursor.take<std::uint8_t>()),
       dimensions(cursor.take<std::uint8_t>()),
       is_fortran(cursor.take<std::uint8_t>()),
+      is_writable(cursor.take<bool>()),
       shape(cursor.skip(dimensions * sizeof(npy_intp))) {}
 
 nb::object ArrayHeader::view(const char* data, nb::handle owner) const {
   import_numpy();
   npy_intp aligned_shape[UINT8_MAX];
   std::memcpy(aligned_shape, shape, dimensions * sizeof(npy_intp));
-  nb::object array = array_over(data, type_number, dimensions, aligned_shape,
-                                is_fortran ? NPY_ARRAY_F_CONTIGUOUS : 0);
+  nb::object array = array_over(
+      data, type_number, dimensions, aligned_shape,
+      (is_fortran ? NPY_ARRAY_F_CONTIGUOUS : 0) | (is_writable ? NPY_ARRAY_WRITEABLE : 0));
   check(PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()));
   return array;
 }

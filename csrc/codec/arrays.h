@@ -17,10 +17,12 @@ void pack_array(nb::handle array, char* destination);
 
 struct ArrayHeader {
   explicit ArrayHeader(Cursor& cursor);
-  // A read-only array over bytes that `owner` keeps alive.
+  // An array over bytes that `owner` keeps alive.
   nb::object view(const char* data, nb::handle owner) const;
 
   std::uint8_t type_number, dimensions, is_fortran;
+  // Ray delivers an array that had gaps as a writable copy, and any other read-only.
+  bool is_writable;
   const char* shape;
 };
 

@@ -26,8 +26,11 @@ class CollectorPause {
 
 class Decoder {
  public:
-  explicit Decoder(const Received& message)
+  Decoder(const Received& message, bool is_last_use)
       : message_(message),
+        is_last_use_(is_last_use),
+        globals_(message.definitions.empty() ? std::vector<nb::object>()
+                                             : load_definitions(message.definitions)),
         cursor_(message.body().data()),
         pause_(message.envelope.flags & kSpilled) {}
 
@@ -44,9 +47,18 @@ class Decoder {
   static constexpr std::size_t kNotRemembered = SIZE_MAX;
 
   struct Payload {
-    const char* data;
+    const char* start;  // Null if the bytes lie in the lease.
     std::size_t size;
-    nb::handle lease;  // Null if the bytes lie in the stream.
+    Lease* lease;
+    std::size_t offset;
+
+    const char* data() const { return lease ? lease->data() + offset : start; }
+  };
+  // Bytes that are the value's own, and the object that keeps them alive.
+  struct Held {
+    nb::object owner;
+    const char* data;
+    Py_ssize_t offset;
   };
 
   nb::object rarer_item(std::uint8_t byte) {
@@ -71,13 +83,13 @@ class Decoder {
       case Tag::kInt: return owned(PyLong_FromLongLong(cursor_.take<std::int64_t>()));
       case Tag::kHugeInt: return owned(PyLong_FromUnicodeObject(item().ptr(), 16));
       case Tag::kScalar: return take_scalar(cursor_);
-      case Tag::kBytes: return copy_of(payload(kSmallestSharedText));
+      case Tag::kBytes: return bytes();
       case Tag::kByteArray: return byte_array();
       case Tag::kStr: return text();
       case Tag::kName: return interned(text());
       case Tag::kArray: return array();
-      case Tag::kTensor: return tensor();
-      case Tag::kBuffer: return view_of(payload(kSmallestSharedArray));
+      case Tag::kTensor: return tensor(index);
+      case Tag::kBuffer: return buffer();
       case Tag::kList: return list(index);
       case Tag::kTuple: return tuple();
       case Tag::kDict: return filled(remembered(nb::dict(), index), length());
@@ -88,6 +100,7 @@ class Decoder {
       case Tag::kNamedTuple: return named_tuple();
       case Tag::kReduced: return reduced(index);
       case Tag::kPickled: return pause_.end(), apply(CodecHooks::get().load_value, item());
+      case Tag::kCaptured: return captured();
       default: break;
     }
     throw std::runtime_error("a message is corrupt: something wrote into the graph's memory");
@@ -98,42 +111,63 @@ class Decoder {
     return small < UINT8_MAX ? small : cursor_.take<std::uint64_t>();
   }
 
-  Payload payload(std::size_t smallest_shared) {
+  Payload payload() {
     const std::size_t size = length();
-    if (size < smallest_shared) return {cursor_.skip(size), size, {}};
+    if (size < kSmallestShared) return {cursor_.skip(size), size, nullptr, 0};
     if (size >= kLongCopy) pause_.end();
-    const Received::Buffer& buffer = message_.buffers[next_buffer_++];
-    return {Lease::of(buffer.lease).data + buffer.offset, size, buffer.lease};
+    const auto& [owner, offset] = message_.buffers[next_buffer_++];
+    if (PyBytes_CheckExact(owner.ptr())) return {PyBytes_AS_STRING(owner.ptr()), size, nullptr, 0};
+    return {nullptr, size, &Lease::of(owner), offset};
   }
 
-  static nb::object copy_of(const Payload& payload) {
-    if (!payload.lease) return nb::bytes(payload.data, payload.size);
-    nb::object bytes = owned(PyBytes_FromStringAndSize(nullptr, payload.size));
-    copy_bytes(PyBytes_AS_STRING(bytes.ptr()), payload.data, payload.size);
-    return bytes;
+  nb::object bytes() {
+    const Payload bytes = payload();
+    if (bytes.size < kSmallestShared) return nb::bytes(bytes.data(), bytes.size);
+    nb::object copy = owned(PyBytes_FromStringAndSize(nullptr, bytes.size));
+    copy_bytes(PyBytes_AS_STRING(copy.ptr()), bytes.data(), bytes.size);
+    return copy;
   }
 
   nb::object byte_array() {
-    const Payload bytes = payload(kSmallestSharedText);
+    const Payload bytes = payload();
     nb::object array = owned(PyByteArray_FromStringAndSize(nullptr, bytes.size));
-    copy_bytes(PyByteArray_AS_STRING(array.ptr()), bytes.data, bytes.size);
+    copy_bytes(PyByteArray_AS_STRING(array.ptr()), bytes.data(), bytes.size);
     return array;
   }
 
-  static nb::object view_of(const Payload& payload) {
-    if (!payload.lease) return copy_of(payload);
-    const Lease& lease = Lease::of(payload.lease);
-    const Py_ssize_t start = payload.data - lease.data;
-    const nb::object whole = owned(PyMemoryView_FromObject(payload.lease.ptr()));
-    return owned(PySequence_GetSlice(whole.ptr(), start, start + payload.size));
+  bool is_alone_with(const Payload& bytes) const {
+    return is_last_use_ && bytes.lease && bytes.lease->memory->is_sole_holder(*bytes.lease);
+  }
+
+  // In a view if possible, and otherwise in an aligned copy.
+  Held hold(const Payload& bytes, bool is_writable) const {
+    if (Lease* lease = bytes.lease) {
+      if (nb::object view = lease->memory->view(*lease, is_alone_with(bytes), is_writable)) {
+        return {view, Lease::of(view).data() + bytes.offset, static_cast<Py_ssize_t>(bytes.offset)};
+      }
+    }
+    const auto make = is_writable ? PyByteArray_FromStringAndSize : PyBytes_FromStringAndSize;
+    nb::object copy = owned(make(nullptr, bytes.size + kAlignment));
+    char* start = is_writable ? PyByteArray_AS_STRING(copy.ptr()) : PyBytes_AS_STRING(copy.ptr());
+    const Py_ssize_t offset = -reinterpret_cast<std::uintptr_t>(start) % kAlignment;
+    std::memset(start, 0, kAlignment), std::memset(start + bytes.size, 0, kAlignment);
+    copy_bytes(start + offset, bytes.data(), bytes.size);
+    return {std::move(copy), start + offset, offset};
+  }
+
+  nb::object buffer() {
+    const Payload bytes = payload();
+    const Held held = hold(bytes, /*is_writable=*/false);
+    const nb::object whole = owned(PyMemoryView_FromObject(held.owner.ptr()));
+    return owned(PySequence_GetSlice(whole.ptr(), held.offset, held.offset + bytes.size));
   }
 
   nb::object text() {
     static constexpr Py_UCS4 kLargestByWidth[] = {0x7F, 0xFF, 0xFFFF, 0, 0x10FFFF};
     const auto width = cursor_.take<std::uint8_t>();
-    const Payload bytes = payload(kSmallestSharedText);
+    const Payload bytes = payload();
     nb::object text = owned(PyUnicode_New(bytes.size >> (width / 2), kLargestByWidth[width]));
-    copy_bytes(static_cast<char*>(PyUnicode_DATA(text.ptr())), bytes.data, bytes.size);
+    copy_bytes(static_cast<char*>(PyUnicode_DATA(text.ptr())), bytes.data(), bytes.size);
     return text;
   }
 
@@ -145,19 +179,26 @@ class Decoder {
 
   nb::object array() {
     const ArrayHeader header(cursor_);
-    const Payload bytes = payload(kSmallestSharedArray);
-    if (bytes.lease) return header.view(bytes.data, bytes.lease);
-    const nb::object copy = copy_of(bytes);
-    return header.view(PyBytes_AS_STRING(copy.ptr()), copy);
+    const Held held = hold(payload(), header.is_writable);
+    return header.view(held.data, held.owner);
   }
 
-  nb::object tensor() {
+  nb::object tensor(std::size_t index) {
     pause_.end();
     const nb::object form = item();
-    const Payload bytes = payload(kSmallestSharedText);
-    const nb::int_ address(reinterpret_cast<std::uintptr_t>(bytes.data));
-    const nb::object view = bytes.lease ? view_of(bytes) : nb::none();
-    return call(CodecHooks::get().load_tensor, form, address, view);
+    const Payload bytes = payload();
+    const nb::bool_ is_alone(is_alone_with(bytes));
+    const nb::int_ address(reinterpret_cast<std::uintptr_t>(bytes.data()));
+    const nb::handle lease = bytes.lease ? &bytes.lease->ob_base : Py_None;
+    return with_attributes(
+        remembered(call(CodecHooks::get().load_tensor, form, address, lease, is_alone), index));
+  }
+
+  nb::object with_attributes(nb::object object) {
+    if (const std::size_t size = length()) {
+      filled(owned(PyObject_GenericGetDict(object.ptr(), nullptr)), size);
+    }
+    return object;
   }
 
   nb::object list(std::size_t index) {
@@ -205,7 +246,7 @@ class Decoder {
     return dict;
   }
 
-  nb::handle defined() { return message_.definitions[length()]->loaded; }
+  nb::handle defined() { return globals_[first_global_ + length()]; }
 
   // Like pickle, this calls neither __init__ nor __setattr__.
   nb::object instance(std::size_t index) {
@@ -220,10 +261,7 @@ class Decoder {
     set_slots();
     // The copy of a class that travels by value has a __dict__ where the original has slots.
     if (type->tp_dictoffset == 0) return set_slots(), instance;
-    if (const std::size_t size = length()) {
-      filled(owned(PyObject_GenericGetDict(instance.ptr(), nullptr)), size);
-    }
-    return instance;
+    return with_attributes(std::move(instance));
   }
 
   nb::object enum_member() {
@@ -249,24 +287,35 @@ class Decoder {
     return made;
   }
 
+  // It was encoded alone, so it numbers its objects and globals from zero.
+  nb::object captured() {
+    const std::size_t outer_first = std::exchange(first_global_, first_global_ + length());
+    std::vector<nb::object> outer_seen = std::exchange(seen_, {});
+    nb::object value = item();
+    first_global_ = outer_first;
+    seen_.swap(outer_seen);
+    return value;
+  }
+
   static nb::object apply(nb::handle function, nb::handle list_or_tuple) {
     PyObject* arguments = list_or_tuple.ptr();
     return owned(vectorcall(function, PySequence_Fast_ITEMS(arguments), Py_SIZE(arguments)));
   }
 
   const Received& message_;
+  const bool is_last_use_;
+  const std::vector<nb::object> globals_;
   Cursor cursor_;
   CollectorPause pause_;
-  std::size_t next_buffer_ = 0;
+  std::size_t next_buffer_ = 0, first_global_ = 0;
   std::vector<nb::object> seen_;
 };
 
 }  // namespace
 
-nb::object decode(const Received& message) {
+nb::object decode(const Received& message, bool is_last_use) {
   if (message.envelope.flags & kDropped) call(CodecHooks::get().refuse_dropped);
-  for (const auto& definition : message.definitions) load_definition(definition);
-  return Decoder(message).item();
+  return Decoder(message, is_last_use).item();
 }
 
 }  // namespace asyncdag

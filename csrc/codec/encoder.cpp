@@ -17,10 +17,32 @@ void Draft::Buffer::copy_to(char* destination, nb::handle lease) const {
   }
 }
 
-void encode(nb::handle value, Memory& memory, nb::handle landing, Draft& draft) {
+void Draft::Buffer::snapshot() {
+  nb::object copy = owned(PyBytes_FromStringAndSize(nullptr, size));
+  copy_to(PyBytes_AS_STRING(copy.ptr()), nb::none());
+  data = PyBytes_AS_STRING(copy.ptr());
+  owner = std::move(copy);
+  is_leased = false;
+}
+
+void encode(nb::handle value, Memory* memory, nb::handle landing, Draft& draft) {
   if (Encoder(memory, landing, draft).whole(value)) return;
   draft = {};
   Encoder(memory, landing, draft).pickled(value);
+}
+
+Captured capture(nb::handle value, nb::handle landing) {
+  Draft draft;
+  encode(value, nullptr, landing, draft);
+  Captured captured;
+  for (Draft::Buffer& buffer : draft.buffers) {
+    buffer.snapshot();
+    captured.buffers.push_back({buffer.owner, 0});
+  }
+  captured.small_body.assign(draft.stream.data(), draft.stream.size());
+  captured.definitions = std::move(draft.definitions);
+  captured.refs = std::move(draft.refs);
+  return captured;
 }
 
 bool Encoder::whole(nb::handle value) {
@@ -29,7 +51,7 @@ bool Encoder::whole(nb::handle value) {
   };
   bool is_written;
   try {
-    is_written = part(value);
+    is_written = part(value) && is_apart_from_classes();
   } catch (const std::exception&) {
     finish_reducing();
     throw;
@@ -48,8 +70,9 @@ void Encoder::pickled(nb::handle value) {
 }
 
 void Encoder::keep_refs(nb::object refs) {
-  if (nb::len(refs) == 0) return;
-  draft_.refs = std::move(refs);
+  if (!refs || nb::len(refs) == 0) return;
+  if (!draft_.refs) draft_.refs = nb::list();
+  nb::borrow<nb::list>(draft_.refs).extend(refs);
   draft_.flags |= kHasRefs;
 }
 
@@ -111,15 +134,15 @@ bool Encoder::contents(PyObject* value, Tag text_tag, std::uint32_t index) {
   if (type == &PySet_Type) return begin(Tag::kSet), sequence(owned(PySequence_List(value)).ptr());
   if (type == &PyBytes_Type) {
     tag(Tag::kBytes);
-    payload(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value), value, kSmallestSharedText);
+    payload(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value), value);
     return true;
   }
-  if (type == &PyByteArray_Type) return raw_buffer(value, Tag::kByteArray, kSmallestSharedText);
-  if (type == &PyPickleBuffer_Type) return raw_buffer(value, Tag::kBuffer, kSmallestSharedArray);
+  if (type == &PyByteArray_Type) return raw_buffer(value, Tag::kByteArray);
+  if (type == &PyPickleBuffer_Type) return raw_buffer(value, Tag::kBuffer);
   if (!is_array(value)) return object(value, index);
   tag(Tag::kArray);
   const ArrayBytes bytes = put_array_header(value, stream_);
-  return payload(bytes.data, bytes.size, value, kSmallestSharedArray), true;
+  return payload(bytes.data, bytes.size, value), true;
 }
 
 bool Encoder::is_array(PyObject* value) const {
@@ -144,14 +167,13 @@ void Encoder::length(std::uint64_t size) {
   }
 }
 
-void Encoder::payload(const char* data, std::size_t size, nb::handle owner,
-                      std::size_t smallest_shared, bool wants_writing) {
+void Encoder::payload(const char* data, std::size_t size, nb::handle owner) {
   length(size);
-  if (size < smallest_shared && data) return stream_.append(data, size);
-  Lease* lease = data ? memory_.lease_under(data, size) : nullptr;
-  Draft::Buffer buffer{data, size, nb::borrow(lease ? &lease->ob_base : owner.ptr()),
-                       lease != nullptr, wants_writing};
-  if (size >= smallest_shared) {
+  if (size < kSmallestShared && data) return stream_.append(data, size);
+  Lease* view = data && memory_ ? memory_->view_under(data, size) : nullptr;
+  Draft::Buffer buffer{data, size, nb::borrow(view ? &view->ob_base : owner.ptr()),
+                       view != nullptr};
+  if (size >= kSmallestShared) {
     draft_.buffers.push_back(std::move(buffer));
   } else {
     buffer.copy_to(stream_.extend(size), nb::none());
@@ -162,17 +184,15 @@ void Encoder::text(PyObject* value, Tag text_tag) {
   const std::size_t characters = PyUnicode_GetLength(value);
   const std::size_t width = PyUnicode_KIND(value);
   stream_.put(text_tag, static_cast<std::uint8_t>(PyUnicode_IS_ASCII(value) ? kAscii : width));
-  payload(static_cast<const char*>(PyUnicode_DATA(value)), characters * width, value,
-          kSmallestSharedText);
+  payload(static_cast<const char*>(PyUnicode_DATA(value)), characters * width, value);
 }
 
-bool Encoder::raw_buffer(nb::handle exporter, Tag buffer_tag, std::size_t smallest_shared) {
+bool Encoder::raw_buffer(nb::handle exporter, Tag buffer_tag) {
   const nb::object view = owned(PyMemoryView_FromObject(exporter.ptr()));
   const Py_buffer* buffer = PyMemoryView_GET_BUFFER(view.ptr());
   if (!PyBuffer_IsContiguous(buffer, 'A')) return false;
   tag(buffer_tag);
-  payload(buffer->len ? static_cast<const char*>(buffer->buf) : "", buffer->len, view,
-          smallest_shared);
+  payload(buffer->len ? static_cast<const char*>(buffer->buf) : "", buffer->len, view);
   return true;
 }
 

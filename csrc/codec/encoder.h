@@ -1,6 +1,7 @@
 // Writes a value into a Draft, several times faster than pickle and with pickle's meaning.
 #pragma once
 
+#include "codec/classes.h"
 #include "codec/memo.h"
 #include "codec/message.h"
 
@@ -9,7 +10,7 @@ namespace asyncdag {
 // Methods that return bool give false for a value that only pickle itself can write.
 class Encoder {
  public:
-  Encoder(Memory& memory, nb::handle landing, Draft& draft)
+  Encoder(Memory* memory, nb::handle landing, Draft& draft)
       : memory_(memory), landing_(landing), draft_(draft), stream_(draft.stream) {}
 
   bool whole(nb::handle value);
@@ -19,9 +20,9 @@ class Encoder {
   static constexpr int kDeepest = 150;
 
   struct ClassUse {
-    std::shared_ptr<KnownClass> known;
-    Layout layout;
-    std::optional<std::uint32_t> index;
+    KnownClass known;
+    bool is_listed = false;
+    std::uint32_t index = 0;
   };
 
   // Plain data: encoder.cpp.
@@ -33,10 +34,9 @@ class Encoder {
   bool tag(Tag tag) { return stream_.put(tag), true; }
   void length(std::uint64_t size);
   void integer(PyObject* value);
-  void payload(const char* data, std::size_t size, nb::handle owner, std::size_t smallest_shared,
-               bool wants_writing = false);
+  void payload(const char* data, std::size_t size, nb::handle owner);
   void text(PyObject* value, Tag text_tag);
-  bool raw_buffer(nb::handle exporter, Tag buffer_tag, std::size_t smallest_shared);
+  bool raw_buffer(nb::handle exporter, Tag buffer_tag);
   bool is_array(PyObject* value) const;
   bool sequence(PyObject* value);
   bool mapping(PyObject* dict, Tag key_tag);
@@ -46,18 +46,23 @@ class Encoder {
   bool object(PyObject* value, std::uint32_t index);
   ClassUse& use_of(PyTypeObject* type);
   bool class_index(PyTypeObject* type);
-  bool global(std::shared_ptr<Definition> definition);
-  bool attributes(PyObject* value, PyTypeObject* type);
+  bool list_class(PyTypeObject* type);
+  bool global(std::shared_ptr<const Global> global);
+  bool is_apart_from_classes();
+  bool slots(PyObject* value, PyTypeObject* type);
+  bool attributes(PyObject* value);
   bool tensor(PyObject* value, nb::handle description);
+  bool captured(const Captured& value);
   bool reduced(PyObject* value, std::uint32_t index);
   nb::object recipe_for(PyObject* value);
 
-  Memory& memory_;
+  Memory* memory_;
   nb::handle landing_;
   Draft& draft_;
   Stream& stream_;
   Memo memo_;
   tsl::robin_map<PyTypeObject*, ClassUse, AddressHash> classes_;
+  std::vector<std::shared_ptr<const Global>> classes_by_value_;
   nb::object reducing_;  // A Reducing (ray_asyncdag/channels/reducing.py), once a reducer has run.
   int depth_ = 0;
 };

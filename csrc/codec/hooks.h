@@ -7,7 +7,7 @@ namespace asyncdag {
 
 struct CodecHooks {
   nb::object custom_reducers;  // A tuple of dicts keyed by class.
-  nb::object describe_class, dump_definition, load_definition;
+  nb::object describe_class, dump_definition, load_definition, guard_definition;
   nb::object begin_reducing, fill_reduced;
   nb::object dump_value, load_value;
   nb::object describe_tensor, gather_tensor, load_tensor;

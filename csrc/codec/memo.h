@@ -30,9 +30,11 @@ class Memo {
     entries_.push_back({nb::borrow(value), false});
     return std::nullopt;
   }
+  // For an object that something outside the message refers to as well.
+  bool has_met(PyObject* value) const { return indexes_.contains(value); }
   std::uint32_t size() const { return entries_.size(); }
 
-  // Call before a reducer runs, since it can lead to any object by a new way.
+  // Call before following a way that reference counts do not show, such as a reducer's.
   void make_exhaustive() {
     if (std::exchange(is_exhaustive_, true)) return;
     for (std::uint32_t i = 0; i < size(); ++i) indexes_.try_emplace(entries_[i].value.ptr(), i);

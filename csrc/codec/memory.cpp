@@ -1,19 +1,10 @@
 #include "codec/memory.h"
 
-#include <set>
-#include <vector>
-
 namespace asyncdag {
 
 namespace {
 
 PyTypeObject* lease_type = nullptr;
-
-std::set<Memory*>& memories() {
-  // Never destroyed: a Memory may outlive static destructors.
-  static auto* all = new std::set<Memory*>;
-  return *all;
-}
 
 void destroy_lease(PyObject* object) {
   Lease& lease = Lease::of(object);
@@ -26,7 +17,9 @@ void destroy_lease(PyObject* object) {
 
 int export_lease(PyObject* object, Py_buffer* view, int flags) {
   Lease& lease = Lease::of(object);
-  return PyBuffer_FillInfo(view, object, lease.data, lease.size, !lease.writable, flags);
+  // Only a view shows its bytes.
+  if (!lease.alias) return PyBuffer_FillInfo(view, object, nullptr, 0, true, flags);
+  return PyBuffer_FillInfo(view, object, lease.data(), lease.size, !lease.writable, flags);
 }
 
 }  // namespace
@@ -41,53 +34,68 @@ nb::object Lease::create_type() {
   return nb::borrow(reinterpret_cast<PyObject*>(lease_type));
 }
 
+char* Lease::data() const {
+  try {
+    return alias ? alias->data() : memory->arena().data(block);
+  } catch (const std::system_error& error) {
+    set_os_error(error);
+    throw nb::python_error();
+  }
+}
+
+std::set<Memory*>& Memory::all() {
+  // Never destroyed: a Memory may outlive static destructors.
+  static auto* all = new std::set<Memory*>;
+  return *all;
+}
+
 Memory::Memory(int file, int budget_file, Shape shape, std::uint32_t seat)
     : region_(file, budget_file, shape), seat_(seat) {
-  memories().insert(this);
+  all().insert(this);
 }
 
-Memory::~Memory() { memories().erase(this); }
+Memory::~Memory() { all().erase(this); }
 
-nb::object Memory::allocate(std::size_t size, Claim claim) {
-  const BlockId block = has_left_ ? kNoBlock : arena().allocate(size, claim);
-  return block ? accept(block, false) : nb::object();
+nb::object Memory::allocate(std::size_t size, Claim claim, std::uint64_t execution) {
+  const BlockId block = has_left_ ? kNoBlock : arena().allocate(size, claim, execution);
+  return block ? accept(block) : nb::object();
 }
 
-nb::object Memory::accept(BlockId block, bool writable) {
-  char* data = arena().data(block);
-  if (auto known = leases_.find(data); known != leases_.end()) {
+nb::object Memory::accept(BlockId block) {
+  if (auto known = own_leases_.find(block); known != own_leases_.end()) {
     arena().release(block);
-    return nb::borrow(reinterpret_cast<PyObject*>(known->second));
+    return nb::borrow(&known->second->ob_base);
   }
-  return new_lease(block, writable, nullptr);
+  return new_lease(block, false, nullptr);
 }
 
 nb::object Memory::new_lease(BlockId block, bool writable, std::unique_ptr<Alias> alias) {
-  // Also for an alias, since the block may have to be discarded after the file is closed.
-  char* data = arena().data(block);
-  if (alias) data = alias->data(), ++aliases_in_use_;
+  const std::size_t size = arena().block(block).size;
   Lease* lease = PyObject_New(Lease, lease_type);
   if (!lease) throw nb::python_error();
+  (alias ? views_[alias->data()] : own_leases_[block]) = lease;
   std::construct_at(&lease->memory, shared_from_this());
   std::construct_at(&lease->alias, std::move(alias));
   lease->block = block;
-  lease->data = data;
-  lease->size = arena().block(block).size;
+  lease->size = size;
   lease->writable = writable;
-  leases_.emplace(data, lease);
-  return nb::steal(reinterpret_cast<PyObject*>(lease));
+  return nb::steal(&lease->ob_base);
 }
 
-Lease* Memory::lease_under(const char* data, std::size_t size) const {
-  const auto after = leases_.upper_bound(data);
-  if (after == leases_.begin()) return nullptr;
-  Lease* lease = std::prev(after)->second;
-  return data + size <= lease->data + lease->size ? lease : nullptr;
+Lease* Memory::view_under(const char* data, std::size_t size) const {
+  const auto after = views_.upper_bound(data);
+  if (after == views_.begin()) return nullptr;
+  const auto& [start, view] = *std::prev(after);
+  return data + size <= start + view->size ? view : nullptr;
 }
 
 void Memory::release(Lease& lease) {
-  leases_.erase(lease.data);
-  if (lease.alias) --aliases_in_use_, keep_spare(lease.block, std::move(lease.alias));
+  if (lease.alias) {
+    views_.erase(lease.data());
+    keep_spare(lease);
+  } else {
+    own_leases_.erase(lease.block);
+  }
   if (!has_left_) {
     arena().release(lease.block);
   } else if (!is_disowned_ && arena().stop_keeping(lease.block) && region_.everybody_left()) {
@@ -95,29 +103,41 @@ void Memory::release(Lease& lease) {
   }
 }
 
+std::vector<Lease*> Memory::leases() const {
+  std::vector<Lease*> leases;
+  for (const auto& [block, lease] : own_leases_) leases.push_back(lease);
+  for (const auto& [data, view] : views_) leases.push_back(view);
+  return leases;
+}
+
+void Memory::stand_alone() {
+  make_views_private();
+  for (const Lease* lease : leases()) arena().try_to_map(lease->block);
+}
+
 void Memory::leave() {
   if (std::exchange(has_left_, true)) return;
-  for (const auto& [data, lease] : leases_) arena().keep(lease->block);
-  end_loans();
+  for (const Lease* lease : leases()) arena().keep(lease->block);
   spare_aliases_.clear();
+  page_map_.close();
+  stand_alone();
   region_.mark_left({seat_});
 }
 
 nb::list Memory::prepare_for_fork() {
-  nb::list all;
-  for (Memory* memory : memories()) {
-    if (!memory->has_left_) memory->end_loans();
-    for (const auto& [data, lease] : memory->leases_) {
-      all.append(nb::handle(reinterpret_cast<PyObject*>(lease)));
-    }
+  nb::list held;
+  for (Memory* memory : all()) {
+    if (!memory->has_left_) memory->stand_alone();
+    for (Lease* lease : memory->leases()) held.append(nb::handle(&lease->ob_base));
   }
-  return all;
+  return held;
 }
 
 void Memory::disown_all() {
-  for (Memory* memory : memories()) {
+  for (Memory* memory : all()) {
     memory->has_left_ = memory->is_disowned_ = true;
-    if (memory->region_.file_is_open()) memory->arena().make_private();
+    memory->spare_aliases_.clear();
+    memory->page_map_.close();
     memory->region_.close_file();
   }
 }

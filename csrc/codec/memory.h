@@ -1,8 +1,11 @@
 // This process's share of a graph's memory: its mapping and its leases on blocks.
 #pragma once
 
+#include <tsl/robin_map.h>
+
 #include <map>
 #include <memory>
+#include <set>
 
 #include "codec/python.h"
 #include "core/copy.h"
@@ -12,17 +15,19 @@ namespace asyncdag {
 
 class Memory;
 
-// A Python object that exports one block as a buffer. A process has at most one for each mapping
-// of a block, and every array over the block keeps it alive, so its reference count says who can
-// still look.
+// A Python object that keeps one block from being reused. With an alias it is a view: users' arrays
+// point into it and keep it alive, so its reference count says who can still look. Without one it
+// is the engine's own, of which a process has at most one for each block.
 struct Lease {
   PyObject_HEAD
   std::shared_ptr<Memory> memory;
-  std::unique_ptr<Alias> alias;  // Null if `data` lies in the arena's own mapping.
+  std::unique_ptr<Alias> alias;
   BlockId block;
-  char* data;
   std::size_t size;
   bool writable;
+
+  // Raises OSError if the block cannot be mapped.
+  char* data() const;
 
   static Lease& of(nb::handle object) { return *reinterpret_cast<Lease*>(object.ptr()); }
   static nb::object create_type();
@@ -39,19 +44,22 @@ class Memory : public std::enable_shared_from_this<Memory> {
   std::uint32_t seat() const { return seat_; }
 
   // Returns a Lease on a new block, or a null object if the claim does not reach that far.
-  nb::object allocate(std::size_t size, Claim claim);
+  nb::object allocate(std::size_t size, Claim claim, std::uint64_t execution = 0);
   // Wraps a lease that a writer took out for this process.
-  nb::object accept(BlockId block, bool writable);
-  // The Lease under these bytes, or null.
-  Lease* lease_under(const char* data, std::size_t size) const;
+  nb::object accept(BlockId block);
+  // The view under these bytes, or null.
+  Lease* view_under(const char* data, std::size_t size) const;
   void release(Lease& lease);
 
-  // These three are in loans.cpp. A writable Lease on a new block, or None if memory is short.
+  // These four are in views.cpp. A writable view of a new block, or None if memory is short.
   nb::object lend(std::size_t size);
-  // A writable Lease on a block that others read, or None if a copy would serve better.
-  nb::object private_view(const Lease& lease);
-  // A read-only Lease whose block holds these bytes of a writable one for good, or a null object.
-  nb::object freeze(Lease& lease, const char* data, std::size_t size);
+  // Whether the one reference that the caller has is the only way to the block.
+  bool is_sole_holder(const Lease& lease);
+  // A null object if the bytes have to be copied instead.
+  nb::object view(const Lease& lease, bool is_alone, bool writable);
+  // The engine's own Lease on a block that has the view's bytes for good, or a null object. The
+  // caller wants to send `size` of them, and must then drop its reference to the view.
+  nb::object freeze(Lease& view, std::size_t size);
 
   // Stops using the graph. Leases that exist stay valid for as long as they are held.
   void leave();
@@ -62,18 +70,23 @@ class Memory : public std::enable_shared_from_this<Memory> {
   static void disown_all();
 
  private:
-  nb::object new_lease(BlockId block, bool writable, std::unique_ptr<Alias> alias);
-  // Their arrays become ordinary memory, which a forked child gets its own copy of.
-  void end_loans();
-  void keep_spare(BlockId block, std::unique_ptr<Alias> alias);
+  static std::set<Memory*>& all();
 
-  static inline std::size_t aliases_in_use_ = 0;
+  nb::object new_lease(BlockId block, bool writable, std::unique_ptr<Alias> alias);
+  std::vector<Lease*> leases() const;
+  // For when the file is about to be closed, or this process to fork.
+  void stand_alone();
+  std::unique_ptr<Alias> alias_of(BlockId block, bool is_private);
+  void make_views_private();
+  void keep_spare(Lease& view);
 
   Region region_;
   std::uint32_t seat_;
-  std::map<const char*, Lease*> leases_;
-  // Shared aliases that nothing points into, kept for their page tables.
-  std::map<BlockId, std::unique_ptr<Alias>> spare_aliases_;
+  tsl::robin_map<BlockId, Lease*> own_leases_;
+  std::map<const char*, Lease*> views_;
+  // Aliases that nothing points into, kept for their page tables.
+  tsl::robin_map<std::uint64_t, std::unique_ptr<Alias>> spare_aliases_;
+  PageMap page_map_;
   bool has_left_ = false;
   bool is_disowned_ = false;
 };

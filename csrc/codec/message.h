@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "codec/classes.h"
+#include "codec/definitions.h"
 #include "codec/memory.h"
 #include "codec/stream.h"
 #include "core/format.h"
@@ -42,6 +42,7 @@ enum class Tag : std::uint8_t {
   kNamedTuple,
   kReduced,
   kPickled,
+  kCaptured,
   kSeenBefore,
 };
 // Set on the tag of an item that a later kSeenBefore may name.
@@ -49,26 +50,27 @@ inline constexpr std::uint8_t kRemember = 0x80;
 // In place of the bytes that each character of a text takes.
 inline constexpr std::uint8_t kAscii = 0;
 
-// A block is whole pages, so a smaller array lies in the stream.
-inline constexpr std::size_t kSmallestSharedArray = 1 << 10;
-// Bytes and text are copied out anyway; a block of their own only saves one pass.
-inline constexpr std::size_t kSmallestSharedText = 16 << 10;
+// A smaller payload lies in the stream: copying it costs less than a block and a view.
+inline constexpr std::size_t kSmallestShared = 16 << 10;
+// Ray aligns large buffers so, and vector instructions and Arrow's readers rely on it.
+inline constexpr std::size_t kAlignment = 64;
 
 struct Draft {
   struct Buffer {
     const char* data;  // Null if `owner` is an array or tensor that has to be gathered.
     std::size_t size;
-    nb::object owner;  // The Lease, if `is_leased`.
+    nb::object owner;  // A Lease, if `is_leased`.
     bool is_leased;
-    bool wants_writing;
 
     // `lease` is the block that `destination` lies in, or None.
     void copy_to(char* destination, nb::handle lease) const;
+    // Afterwards `owner` is a bytes object that nobody else has.
+    void snapshot();
   };
 
   Stream stream;
   std::vector<Buffer> buffers;
-  std::vector<std::shared_ptr<Definition>> definitions;
+  Definitions definitions;
   nb::object refs;
   std::uint16_t flags = 0;
   std::uint32_t failed_step = 0;
@@ -87,7 +89,7 @@ struct Draft {
 
 struct Received {
   struct Buffer {
-    nb::object lease;
+    nb::object owner;  // A Lease, or in a Captured the bytes themselves.
     std::size_t offset;
   };
 
@@ -95,18 +97,26 @@ struct Received {
   std::string small_body;
   nb::object spilled_body;
   std::vector<Buffer> buffers;
-  std::vector<std::shared_ptr<Definition>> definitions;
+  Definitions definitions;
 
   bool is_failure() const { return envelope.flags & kFailure; }
   std::string_view body() const {
     if (!spilled_body) return small_body;
-    return {Lease::of(spilled_body).data, Lease::of(spilled_body).size};
+    return {Lease::of(spilled_body).data(), Lease::of(spilled_body).size};
   }
 };
 
-// The draft keeps no reference to the value, only to the owners of its buffers.
-void encode(nb::handle value, Memory& memory, nb::handle landing, Draft& draft);
-// Makes new objects each time, so it can be repeated after an interruption.
-nb::object decode(const Received& message);
+// A value as it was at one moment. Sent in any message of any graph, it arrives as that value.
+struct Captured : Received {
+  nb::object refs;
+};
+
+// The draft keeps no reference to the value, only to the owners of its buffers. With `memory`
+// null, no buffer can be sent in place.
+void encode(nb::handle value, Memory* memory, nb::handle landing, Draft& draft);
+Captured capture(nb::handle value, nb::handle landing);
+// Makes new objects each time, so it can be repeated after an interruption, unless this is said to
+// be the message's last use.
+nb::object decode(const Received& message, bool is_last_use = false);
 
 }  // namespace asyncdag

@@ -11,17 +11,19 @@ bool Encoder::object(PyObject* value, std::uint32_t index) {
     return tag(Tag::kDefined), class_index(reinterpret_cast<PyTypeObject*>(value));
   }
   PyTypeObject* type = Py_TYPE(value);
-  switch (use_of(type).layout) {
+  static const nb::handle captured_type = nb::type<Captured>();
+  if (nb::handle(type).is(captured_type)) return captured(*nb::inst_ptr<Captured>(value));
+  switch (use_of(type).known.layout) {
     case Layout::kInstance:
       memo_.mark_built(index);
-      return tag(Tag::kInstance), class_index(type) && attributes(value, type);
+      return tag(Tag::kInstance), class_index(type) && slots(value, type) && attributes(value);
     case Layout::kEnum:
       return tag(Tag::kEnum), class_index(type) && part(nb::getattr(value, "_name_"));
     case Layout::kNamedTuple: return tag(Tag::kNamedTuple), class_index(type) && sequence(value);
     case Layout::kTensor: {
       const nb::object description =
           call(CodecHooks::get().describe_tensor, nb::handle(value), landing_);
-      if (!description.is_none()) return tensor(value, description);
+      if (!description.is_none()) return memo_.mark_built(index), tensor(value, description);
       break;
     }
     case Layout::kOpaque: break;
@@ -29,38 +31,62 @@ bool Encoder::object(PyObject* value, std::uint32_t index) {
   if (is_plain_scalar(value) && !custom_reducer(type)) {
     return tag(Tag::kScalar), put_scalar(value, stream_), true;
   }
-  if (auto definition = known_global(value)) return global(std::move(definition));
+  if (auto known = known_global(value)) return global(std::move(known));
   // Code never changes, so it can travel once.
-  return PyCode_Check(value) ? global(define_global(value)) : reduced(value, index);
+  return PyCode_Check(value) ? global(define(value)) : reduced(value, index);
 }
 
 Encoder::ClassUse& Encoder::use_of(PyTypeObject* type) {
   if (auto found = classes_.find(type); found != classes_.end()) return found.value();
-  std::shared_ptr<KnownClass> known = know_class(type);
-  const Layout layout = custom_reducer(type) ? Layout::kOpaque : known->layout;
-  return classes_[type] = ClassUse{std::move(known), layout, std::nullopt};
+  KnownClass known = know_class(type);
+  if (custom_reducer(type)) known.layout = Layout::kOpaque;
+  return classes_[type] = ClassUse{std::move(known)};
 }
 
 bool Encoder::class_index(PyTypeObject* type) {
-  ClassUse& use = use_of(type);
-  if (!use.index) {
-    std::shared_ptr<Definition> definition = definition_of(*use.known);
-    if (!definition) return false;
-    use.index = draft_.definitions.size();
-    draft_.definitions.push_back(std::move(definition));
-  }
-  return length(*use.index), true;
+  return list_class(type) && (length(use_of(type).index), true);
 }
 
-bool Encoder::global(std::shared_ptr<Definition> definition) {
-  if (!definition) return false;
-  tag(Tag::kDefined), length(draft_.definitions.size());
-  draft_.definitions.push_back(std::move(definition));
+// A class comes after the classes that it refers to, so that they are whole when it is loaded.
+bool Encoder::list_class(PyTypeObject* type) {
+  if (std::exchange(use_of(type).is_listed, true)) return true;
+  const std::shared_ptr<const Global> global = define(nb::handle(type));
+  if (!global) return false;
+  for (nb::handle other : global->classes) {
+    if (!list_class(reinterpret_cast<PyTypeObject*>(other.ptr()))) return false;
+  }
+  if (global->is_by_value) classes_by_value_.push_back(global);
+  use_of(type).index = draft_.definitions.size();
+  draft_.definitions.push_back(global->definition);
   return true;
 }
 
-bool Encoder::attributes(PyObject* value, PyTypeObject* type) {
-  const auto slot_names = nb::borrow<nb::tuple>(use_of(type).known->slot_names);
+bool Encoder::global(std::shared_ptr<const Global> global) {
+  if (!global) return false;
+  tag(Tag::kDefined), length(draft_.definitions.size());
+  draft_.definitions.push_back(global->definition);
+  return true;
+}
+
+// An object that the value and a class both refer to, or two classes, would arrive as two.
+bool Encoder::is_apart_from_classes() {
+  if (classes_by_value_.empty()) return true;
+  if (reducing_ && nb::cast<bool>(call(reducing_.attr("sets_globals")))) return false;
+  for (const auto& each : classes_by_value_) {
+    for (nb::handle object : each->mutables) {
+      if (memo_.meet(object.ptr())) return false;
+    }
+  }
+  for (const auto& each : classes_by_value_) {
+    for (nb::handle constant : each->constants) {
+      if (memo_.has_met(constant.ptr())) return false;
+    }
+  }
+  return true;
+}
+
+bool Encoder::slots(PyObject* value, PyTypeObject* type) {
+  const auto slot_names = nb::borrow<nb::tuple>(use_of(type).known.slot_names);
   std::vector<std::pair<nb::handle, nb::object>> slots;
   slots.reserve(slot_names.size());
   for (nb::handle name : slot_names) {
@@ -70,16 +96,39 @@ bool Encoder::attributes(PyObject* value, PyTypeObject* type) {
   for (const auto& [name, slot] : slots) {
     if (!part(name, Tag::kName) || !part(slot)) return false;
   }
-  if (type->tp_dictoffset == 0) return length(0), true;
-  return mapping(owned(PyObject_GenericGetDict(value, nullptr)).ptr(), Tag::kName);
+  return true;
 }
 
+bool Encoder::attributes(PyObject* value) {
+  if (Py_TYPE(value)->tp_dictoffset == 0) return length(0), true;
+  const nb::object dict = owned(PyObject_GenericGetDict(value, nullptr));
+  // Whatever else has this dict leads to the same values.
+  if (Py_REFCNT(dict.ptr()) > 2) memo_.make_exhaustive();
+  return mapping(dict.ptr(), Tag::kName);
+}
+
+// `description` is an Encoding (ray_asyncdag/channels/tensors.py).
 bool Encoder::tensor(PyObject* value, nb::handle description) {
   const auto size = nb::cast<std::size_t>(description[2]);
   const auto* data = reinterpret_cast<const char*>(nb::cast<std::uintptr_t>(description[1]));
   tag(Tag::kTensor);
   if (!part(nb::object(description[0]))) return false;
-  return payload(size ? data : "", size, value, kSmallestSharedText, true), true;
+  payload(size ? data : "", size, nb::object(description[3]));
+  return attributes(value);
+}
+
+bool Encoder::captured(const Captured& value) {
+  // The edge decides where tensors land, and that was not known when it was captured.
+  const Captured landed = landing_.is_none() ? Captured() : capture(decode(value), landing_);
+  const Captured& sent = landing_.is_none() ? value : landed;
+  tag(Tag::kCaptured), length(draft_.definitions.size());
+  stream_.append(sent.small_body.data(), sent.small_body.size());
+  for (const auto& [bytes, offset] : sent.buffers) {
+    const auto size = static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr()));
+    draft_.buffers.push_back({PyBytes_AS_STRING(bytes.ptr()), size, bytes, false});
+  }
+  std::ranges::copy(sent.definitions, std::back_inserter(draft_.definitions));
+  return keep_refs(sent.refs), true;
 }
 
 // If a reducer fails, pickle is left to run it again and say why.
@@ -87,7 +136,7 @@ bool Encoder::reduced(PyObject* value, std::uint32_t index) {
   nb::object recipe;
   try {
     recipe = recipe_for(value);
-    if (PyUnicode_Check(recipe.ptr())) return global(define_global(value));
+    if (PyUnicode_Check(recipe.ptr())) return global(define(value));
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     return false;

@@ -9,6 +9,8 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <system_error>
+
 namespace nb = nanobind;
 
 namespace asyncdag {
@@ -21,6 +23,10 @@ inline nb::object owned(PyObject* result) {
 
 inline void check(int status) {
   if (status < 0) throw nb::python_error();
+}
+
+inline void set_os_error(const std::system_error& error) {
+  PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
 }
 
 // False only where neither hashing nor encoding it can.

@@ -6,10 +6,11 @@
 
 #include <sys/syscall.h>
 
-#include <algorithm>
+#include <atomic>
 #include <memory>
+#include <span>
 
-#include "core/mapping.h"
+#include "core/page_map.h"
 
 namespace asyncdag {
 
@@ -21,16 +22,24 @@ class Alias {
     std::uint64_t offset, size;
   };
 
+  // Below this, a copy costs less than making a shared alias private.
+  static constexpr std::size_t kSmallestMoved = 1 << 20;
+
   // Null if the process can map no more.
   static std::unique_ptr<Alias> map(Range range, bool is_private) {
     constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    void* reserved = mmap(nullptr, reserved_bytes(range), PROT_NONE, kFlags, -1, 0);
+    const bool may_move = !is_private && range.size >= kSmallestMoved;
+    const std::uint64_t size =
+        may_move ? 2 * round_up(range.size, kTableSpan) + kTableSpan : range.size;
+    void* reserved = mmap(nullptr, size, PROT_NONE, kFlags, -1, 0);
     if (reserved == MAP_FAILED) return nullptr;
-    std::unique_ptr<Alias> alias(new Alias(range, static_cast<char*>(reserved)));
+    std::unique_ptr<Alias> alias(new Alias(range, {static_cast<char*>(reserved), size}));
     return alias->map_in_place(is_private) ? std::move(alias) : nullptr;
   }
   Alias(const Alias&) = delete;
-  ~Alias() { munmap(reserved_, reserved_bytes(range_)); }
+  ~Alias() { munmap(reserved_.data(), reserved_.size()), --count_; }
+
+  static std::size_t count() { return count_; }
 
   char* data() const { return data_; }
   bool is_private() const { return is_private_; }
@@ -40,8 +49,9 @@ class Alias {
     if (is_private_) return;
     // The page tables are set aside, because building them again costs more than a copy.
     static const bool is_possible = can_move_shared_tables();
-    has_tables_aside_ = is_possible && mremap(data_, range_.size, range_.size,
-                                              kMoveTables | MREMAP_FIXED, aside_) != MAP_FAILED;
+    has_tables_aside_ =
+        aside_ && is_possible &&
+        mremap(data_, range_.size, range_.size, kMoveTables | MREMAP_FIXED, aside_) != MAP_FAILED;
     if (!map_in_place(true)) map_in_place(false);
   }
 
@@ -55,22 +65,14 @@ class Alias {
     return !is_private_;
   }
 
-  // Whether these bytes of a private alias are certainly still the block's own.
-  bool is_unwritten(const char* bytes, std::size_t size) const {
-    // See Documentation/admin-guide/mm/pagemap.rst in Linux.
-    constexpr std::uint64_t kPresentOrSwapped = 3ul << 62, kOfTheFile = 1ul << 61;
-    const std::uint64_t address = reinterpret_cast<std::uintptr_t>(bytes);
-    const std::uint64_t first = address / kPageBytes;
-    const std::size_t count = (address + size - 1) / kPageBytes - first + 1;
-    const auto pages = std::make_unique_for_overwrite<std::uint64_t[]>(count);
-    const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
-    if (pagemap < 0) return false;
-    const ssize_t wanted = count * sizeof pages[0];
-    const bool is_read = pread(pagemap, pages.get(), wanted, first * sizeof pages[0]) == wanted;
-    close(pagemap);
-    return is_read && std::none_of(pages.get(), pages.get() + count, [](std::uint64_t page) {
-             return page & kPresentOrSwapped && !(page & kOfTheFile);
-           });
+  // Whether the first `size` bytes of a private alias are certainly still the block's own. Nothing
+  // may have been able to write beyond them since the last call.
+  bool is_unwritten(std::size_t size, PageMap& page_map) {
+    const long faults = size >= kSmallestMoved ? PageMap::faults() : 0;
+    if (faults != 0 && faults == faults_when_unwritten_) return true;
+    if (!page_map.is_unwritten(data_, size)) return false;
+    faults_when_unwritten_ = faults;
+    return true;
   }
 
  private:
@@ -88,16 +90,13 @@ class Alias {
     return moved != -1 && munmap(reinterpret_cast<void*>(moved), kPageBytes) == 0;
   }
 
-  static std::uint64_t reserved_bytes(Range range) {
-    return 2 * round_up(range.size, kTableSpan) + kTableSpan;
+  Alias(Range range, std::span<char> reserved)
+      : range_(range), reserved_(reserved), data_(reserved.data()) {
+    ++count_;
+    if (reserved.size() == range.size) return;
+    data_ = reinterpret_cast<char*>(round_up(reinterpret_cast<std::uintptr_t>(data_), kTableSpan));
+    aside_ = data_ + round_up(range.size, kTableSpan);
   }
-
-  Alias(Range range, char* reserved)
-      : range_(range),
-        reserved_(reserved),
-        data_(reinterpret_cast<char*>(
-            round_up(reinterpret_cast<std::uintptr_t>(reserved), kTableSpan))),
-        aside_(data_ + round_up(range.size, kTableSpan)) {}
 
   bool map_in_place(bool is_private) {
     const int flags = (is_private ? MAP_PRIVATE : MAP_SHARED) | MAP_FIXED | MAP_NORESERVE;
@@ -109,8 +108,12 @@ class Alias {
     return true;
   }
 
+  static inline std::atomic<std::size_t> count_ = 0;
+
   Range range_;
-  char *reserved_, *data_, *aside_;
+  std::span<char> reserved_;
+  char *data_, *aside_ = nullptr;
+  long faults_when_unwritten_ = 0;
   bool is_private_ = false, has_tables_aside_ = false;
 };
 

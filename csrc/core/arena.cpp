@@ -44,16 +44,41 @@ BlockId Arena::create(int size_class) {
   return id;
 }
 
-bool Arena::commit(std::int64_t bytes, Claim claim) {
-  while (budget_.committed.fetch_add(bytes) + bytes > budget_.limit && claim != Claim::kError) {
+std::int64_t Arena::leased_after(std::uint64_t execution) {
+  std::int64_t bytes = 0;
+  for (BlockId id = shared_.block_count.load(); id != kNoBlock; --id) {
+    const Block& each = block(id);
+    if (each.leases.load() && each.execution.load() > execution) bytes += each.committed;
+  }
+  return bytes;
+}
+
+// Later executions cannot end before the oldest does, so it must not wait for their memory.
+bool Arena::commit(std::int64_t bytes, Claim claim, std::uint64_t execution) {
+  std::int64_t limit = budget_.limit;
+  bool may_overdraw = claim == Claim::kOldest;
+  while (budget_.committed.fetch_add(bytes) + bytes > limit && claim != Claim::kError) {
     budget_.committed.fetch_sub(bytes);
-    if (!trim_one()) return false;
+    if (trim_one()) continue;
+    if (!std::exchange(may_overdraw, false)) return false;
+    limit += std::min(leased_after(execution), limit / 2);
   }
   shared_.committed_bytes.fetch_add(bytes);
   return true;
 }
 
-BlockId Arena::allocate(std::uint64_t size, Claim claim) {
+// A free block that has enough pages already.
+BlockId Arena::pop_larger(int size_class, std::uint64_t paged) {
+  while (++size_class < kSizeClasses) {
+    if (const BlockId id = pop(shared_.warm[size_class])) {
+      if (block(id).committed >= paged) return id;
+      push(shared_.warm[size_class], id);
+    }
+  }
+  return kNoBlock;
+}
+
+BlockId Arena::allocate(std::uint64_t size, Claim claim, std::uint64_t execution) {
   if (size > kLargestBlock) return kNoBlock;
   const std::int64_t paged = round_up(size, kPageBytes);
   if (claim == Claim::kSpare &&
@@ -65,16 +90,18 @@ BlockId Arena::allocate(std::uint64_t size, Claim claim) {
   BlockId id = pop(shared_.warm[size_class]);
   if (!id) id = pop(shared_.cold[size_class]);
   if (!id) id = create(size_class);
-  Block& chosen = block(id);
-  if (const std::int64_t growth = paged - chosen.committed; growth > 0) {
-    if (!commit(growth, claim)) {
-      push((chosen.committed ? shared_.warm : shared_.cold)[size_class], id);
-      return kNoBlock;
+  if (const std::int64_t growth = paged - block(id).committed; growth > 0) {
+    if (commit(growth, claim, execution)) {
+      block(id).committed = paged;
+    } else {
+      push((block(id).committed ? shared_.warm : shared_.cold)[size_class], id);
+      id = keeps_free_pages() ? pop_larger(size_class, paged) : kNoBlock;
+      if (!id) return kNoBlock;
     }
-    chosen.committed = paged;
   }
+  Block& chosen = block(id);
   chosen.size = size;
-  chosen.was_lent = false;
+  chosen.execution.store(execution, std::memory_order_relaxed);
   chosen.leases.store(1, std::memory_order_relaxed);
   shared_.leased_bytes.fetch_add(chosen.committed, std::memory_order_relaxed);
   return id;
@@ -92,8 +119,11 @@ bool Arena::trim_one() {
     const BlockId id = pop(shared_.warm[size_class]);
     if (!id) continue;
     const std::uint64_t position = block(id).position;
-    const std::uint64_t committed = std::exchange(block(id).committed, 0);
-    punch(position, position + committed);
+    if (!punch(position, position + block(id).committed)) {
+      shared_.keeps_free_pages.store(true);
+      return push(shared_.warm[size_class], id), false;
+    }
+    const std::uint64_t committed = block(id).committed.exchange(0);
     ++block(id).trims;
     shared_.committed_bytes.fetch_sub(committed);
     budget_.committed.fetch_sub(committed);
@@ -123,9 +153,9 @@ void Arena::discard_all_but_kept() {
   punch(from, shared_.data_end.load());
 }
 
-void Arena::punch(std::uint64_t from, std::uint64_t to) {
-  if (from >= to) return;
-  fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, kDataOffset + from, to - from);
+bool Arena::punch(std::uint64_t from, std::uint64_t to) {
+  constexpr int kMode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+  return from >= to || fallocate(file_.get(), kMode, kDataOffset + from, to - from) == 0;
 }
 
 }  // namespace asyncdag

@@ -22,8 +22,8 @@ struct Budget {
 };
 
 enum class Claim {
-  kSpare,   // Up to half of the limit, so that the oldest execution can always finish.
-  kOldest,  // Up to the limit.
+  kSpare,   // Up to half of the limit.
+  kOldest,  // Up to the limit, without counting what later executions hold.
   kError,   // Beyond it: the report that memory ran out must get through.
 };
 
@@ -45,8 +45,9 @@ class Arena {
     alignas(64) std::atomic<std::int64_t> committed_bytes;
     std::atomic<std::uint64_t> data_end;
     std::atomic<BlockId> block_count;
-    Stack warm[kSizeClasses];  // Free, with their pages.
-    Stack cold[kSizeClasses];  // Free, pages given back.
+    std::atomic<bool> keeps_free_pages;  // Some sandboxes cannot punch holes.
+    Stack warm[kSizeClasses];            // Free, with their pages.
+    Stack cold[kSizeClasses];            // Free, pages given back.
   };
 
   struct alignas(64) Block {
@@ -54,19 +55,22 @@ class Arena {
     std::atomic<std::uint32_t> keepers;  // Processes that hold it past the end of the graph.
     std::atomic<BlockId> next;
     std::uint32_t size_class;
-    bool was_lent;  // Its writer filled it in place, and wants nobody to copy it.
+    std::atomic<std::uint64_t> execution;  // The last one that it was sent in.
     std::uint64_t position;
-    std::uint64_t committed;
+    std::atomic<std::uint64_t> committed;
     std::uint64_t size;
     std::uint64_t trims;  // A GPU that has pinned its pages must do so again when this changes.
   };
 
   Arena(const Descriptor& file, Shared& shared, Budget& budget)
-      : file_(file), shared_(shared), budget_(budget) {}
+      : file_(file), shared_(shared), budget_(budget) {
+    // Mapping the table now lets a compile fail, and not a message that has already been taken.
+    block(kNoBlock);
+  }
 
   // Returns a block with one lease, or kNoBlock if the claim does not reach that far. Ask again
   // before giving up: another process may be half way through giving pages back.
-  BlockId allocate(std::uint64_t size, Claim claim);
+  BlockId allocate(std::uint64_t size, Claim claim, std::uint64_t execution = 0);
   void add_leases(BlockId id, std::uint32_t count) {
     block(id).leases.fetch_add(count, std::memory_order_relaxed);
   }
@@ -76,8 +80,13 @@ class Arena {
     return *reinterpret_cast<Block*>(table_.at(file_.get(), std::uint64_t{id} * sizeof(Block)));
   }
   char* data(BlockId id) { return data_.at(file_.get(), block(id).position); }
-  // The same bytes at an address that no user sees.
-  char* data_for_gpu(BlockId id) { return data_for_gpu_.at(file_.get(), block(id).position); }
+  bool try_to_map(BlockId id) {
+    try {
+      return data(id);
+    } catch (const std::system_error&) {
+      return false;
+    }
+  }
   Alias::Range range_of(BlockId id) {
     return {file_.get(), kDataOffset + block(id).position,
             std::uint64_t{1} << block(id).size_class};
@@ -89,12 +98,13 @@ class Arena {
   // After the graph's end, blocks are never reused, and only keepers count.
   void keep(BlockId id) { block(id).keepers.fetch_add(1); }
   bool stop_keeping(BlockId id) { return block(id).keepers.fetch_sub(1) == 1; }
-  void discard(BlockId id) { madvise(data(id), block(id).committed, MADV_REMOVE); }
+  void discard(BlockId id) {
+    if (try_to_map(id)) madvise(data(id), block(id).committed, MADV_REMOVE);
+  }
   void discard_all_but_kept();
   void refund_budget() { budget_.committed.fetch_sub(shared_.committed_bytes.exchange(0)); }
 
-  void make_private() { data_.make_private(file_.get()); }
-
+  bool keeps_free_pages() const { return shared_.keeps_free_pages.load(); }
   std::int64_t limit() const { return budget_.limit; }
   std::int64_t leased_bytes() const { return shared_.leased_bytes.load(std::memory_order_relaxed); }
   std::int64_t committed_bytes() const { return shared_.committed_bytes.load(); }
@@ -106,15 +116,17 @@ class Arena {
   void push(Stack& stack, BlockId id);
   BlockId pop(Stack& stack);
   BlockId create(int size_class);
-  bool commit(std::int64_t bytes, Claim claim);
+  BlockId pop_larger(int size_class, std::uint64_t paged);
+  std::int64_t leased_after(std::uint64_t execution);
+  bool commit(std::int64_t bytes, Claim claim, std::uint64_t execution);
   bool trim_one();
-  void punch(std::uint64_t from, std::uint64_t to);
+  bool punch(std::uint64_t from, std::uint64_t to);
 
   const Descriptor& file_;
   Shared& shared_;
   Budget& budget_;
   GrowingMapping table_{kTableOffset};
-  GrowingMapping data_{kDataOffset}, data_for_gpu_{kDataOffset};
+  GrowingMapping data_{kDataOffset};
 };
 
 }  // namespace asyncdag

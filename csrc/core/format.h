@@ -24,7 +24,7 @@ enum MessageFlag : std::uint16_t {
 struct BufferEntry {
   std::uint64_t offset, size;
   BlockId block;
-  std::uint32_t writable;
+  std::uint32_t unused;
 };
 
 struct Trailer {

@@ -192,7 +192,7 @@ void Gateway::on_header(Peer& peer) {
   peer.body = {peer.small_body, header.body_size};
   if (header.envelope.flags & kSpilled) {
     // A body may define classes or announce a transfer, so it is never dropped.
-    peer.body_block = arena.allocate(header.body_size, Claim::kError);
+    peer.body_block = arena.allocate(header.body_size, Claim::kError, header.envelope.execution);
     require(peer.body_block != kNoBlock);
     peer.blocks->ids.push_back(peer.body_block);
     peer.body = {arena.data(peer.body_block), header.body_size};
@@ -244,8 +244,11 @@ void Gateway::allocate_buffers(Peer& peer) {
   if (!fits) envelope.flags |= kDropped;
   for (BufferEntry& buffer : peer.buffers) {
     buffer.offset = 0;
-    buffer.block = fits ? arena.allocate(buffer.size, Claim::kOldest) : kNoBlock;
-    if (fits && !buffer.block) buffer.block = arena.allocate(buffer.size, Claim::kError);
+    buffer.block =
+        fits ? arena.allocate(buffer.size, Claim::kOldest, envelope.execution) : kNoBlock;
+    if (fits && !buffer.block) {
+      buffer.block = arena.allocate(buffer.size, Claim::kError, envelope.execution);
+    }
     if (buffer.block) peer.blocks->ids.push_back(buffer.block);
   }
   if (fits) imported_bytes_[envelope.execution] += needed;

@@ -52,27 +52,20 @@ class Mapping {
   }
 
   void map(int fd, std::uint64_t offset, std::uint64_t size) {
-    void* data = mmap(nullptr, size, kReadWrite, MAP_SHARED | MAP_NORESERVE, fd, offset);
+    void* data =
+        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, offset);
     if (data == MAP_FAILED) throw_errno("cannot map the graph's memory; raise `ulimit -v`");
     // A core dump would fill every hole with a real page.
     madvise(data, size, MADV_DONTDUMP);
     data_ = static_cast<char*>(data);
-    offset_ = offset;
     size_ = size;
-  }
-
-  // From here on, this process's writes stay its own.
-  void make_private(int fd) {
-    if (data_) mmap(data_, size_, kReadWrite, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, fd, offset_);
   }
 
   char* data() const { return data_; }
 
  private:
-  static constexpr int kReadWrite = PROT_READ | PROT_WRITE;
-
   char* data_ = nullptr;
-  std::uint64_t offset_ = 0, size_ = 0;
+  std::uint64_t size_ = 0;
 };
 
 // A very long range of the file, mapped on first use in segments that double in size, so that a
@@ -97,10 +90,6 @@ class GrowingMapping {
     Mapping& segment = segments_[index];
     if (!segment.data()) segment.map(fd, file_offset_ + start, start_of(index + 1) - start);
     return segment.data() + (position - start);
-  }
-
-  void make_private(int fd) {
-    for (Mapping& segment : segments_) segment.make_private(fd);
   }
 
  private:

@@ -77,7 +77,6 @@ class Region {
 
   // What is mapped stays valid; nothing more can be mapped.
   void close_file() { file_.close(); }
-  bool file_is_open() const { return file_.get() >= 0; }
 
  private:
   struct Header {

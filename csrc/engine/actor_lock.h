@@ -14,7 +14,7 @@ namespace asyncdag {
 
 class ActorLock {
  public:
-  // Returns false if give_up(), which is asked now and then, said so first.
+  // Returns false if give_up(), which is asked now and then, said so first. It must not throw.
   template <typename GiveUp>
   bool acquire(GiveUp give_up) {
     if (depth_ == 0 || is_mine()) {
@@ -26,7 +26,8 @@ class ActorLock {
     queue_.push_back(&self);
     while (!is_mine()) {
       if (give_up()) {
-        queue_.remove(&self);
+        // It may have run Python, and the lock may have been handed over meanwhile.
+        is_mine() ? release() : void(queue_.remove(&self));
         return false;
       }
       without_gil([&] { self.bell().sleep(0, 50 * kMillisecond); });

@@ -5,7 +5,7 @@ namespace asyncdag {
 namespace {
 
 // Past this, a new definition travels with each message that uses it.
-constexpr std::size_t kMostDefinitionsPerEdge = 1024;
+constexpr std::size_t kMostDefinitionBytesPerEdge = 2 << 20;
 // A smaller slice is copied, or keeping it would pin far more memory than it shows.
 constexpr std::size_t kLargestWasteFactor = 8;
 
@@ -34,7 +34,6 @@ Outbox::Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spe
     : memory_(memory),
       ring_(memory.region().ring(spec.ring)),
       ring_index_(spec.ring),
-      has_one_consumer_(spec.has_one_consumer),
       landing_(spec.landing) {
   for (const std::uint32_t seat : spec.readers) readers_.push_back(doorbells.of(seat));
 }
@@ -42,39 +41,41 @@ Outbox::Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spe
 bool Outbox::keep_in_place(Draft::Buffer& buffer) const {
   if (!buffer.is_leased) return false;
   Lease& lease = Lease::of(buffer.owner);
-  if (buffer.size * kLargestWasteFactor < lease.size) return false;
-  if (!lease.writable && !(buffer.wants_writing && has_one_consumer_)) return true;
-  const bool is_sole_holder =
-      Py_REFCNT(buffer.owner.ptr()) == 1 && memory_.arena().block(lease.block).leases.load() == 1;
-  if (is_sole_holder && !(lease.alias && lease.alias->is_private())) return true;
-  nb::object frozen = memory_.freeze(lease, buffer.data, buffer.size);
+  if (!lease.alias) return true;
+  const std::size_t offset = buffer.data - lease.data();
+  if (buffer.size * kLargestWasteFactor < lease.size || offset % kAlignment) return false;
+  nb::object frozen = memory_.freeze(lease, buffer.size);
   if (!frozen) return false;
-  buffer.data = Lease::of(frozen).data + (buffer.data - lease.data);
+  buffer.data = Lease::of(frozen).data() + offset;
   buffer.owner = std::move(frozen);
-  buffer.wants_writing = false;
   return true;
 }
 
-bool Outbox::prepare(Draft& draft, Claim claim) {
+bool Outbox::prepare(Draft& draft, Claim claim, std::uint64_t execution) {
   if (draft.is_prepared) return true;
   for (Draft::Buffer& buffer : draft.buffers) {
-    if (keep_in_place(buffer)) continue;
-    nb::object block = memory_.allocate(buffer.size, claim);
+    if (keep_in_place(buffer)) {
+      memory_.arena()
+          .block(Lease::of(buffer.owner).block)
+          .execution.store(execution, std::memory_order_relaxed);
+      continue;
+    }
+    nb::object block = memory_.allocate(buffer.size, claim, execution);
     if (!block) return false;
-    buffer.copy_to(Lease::of(block).data, block);
-    buffer.data = Lease::of(block).data;
+    buffer.copy_to(Lease::of(block).data(), block);
+    buffer.data = Lease::of(block).data();
     buffer.owner = std::move(block);
     buffer.is_leased = true;
   }
   const std::size_t stream_size = draft.stream.size();
   if (!draft.buffers.empty() || !draft.definitions.empty()) append_tables(draft);
   if (draft.stream.size() > Slot::kBodyBytes) {
-    draft.body = memory_.allocate(draft.stream.size(), claim);
+    draft.body = memory_.allocate(draft.stream.size(), claim, execution);
     if (!draft.body) {
       draft.stream.shrink_to(stream_size);
       return false;
     }
-    copy_bytes(Lease::of(draft.body).data, draft.stream.data(), draft.stream.size());
+    copy_bytes(Lease::of(draft.body).data(), draft.stream.data(), draft.stream.size());
     draft.flags |= kSpilled;
   }
   return draft.is_prepared = true;
@@ -82,12 +83,7 @@ bool Outbox::prepare(Draft& draft, Claim claim) {
 
 void Outbox::snapshot(Draft& draft) const {
   for (Draft::Buffer& buffer : draft.buffers) {
-    if (keep_in_place(buffer)) continue;
-    nb::object copy = owned(PyBytes_FromStringAndSize(nullptr, buffer.size));
-    buffer.copy_to(PyBytes_AS_STRING(copy.ptr()), nb::none());
-    buffer.data = PyBytes_AS_STRING(copy.ptr());
-    buffer.owner = std::move(copy);
-    buffer.is_leased = false;
+    if (!keep_in_place(buffer)) buffer.snapshot();
   }
 }
 
@@ -96,10 +92,10 @@ void Outbox::append_tables(Draft& draft) const {
                         static_cast<std::uint32_t>(draft.definitions.size())};
   for (const Draft::Buffer& buffer : draft.buffers) {
     const Lease& lease = Lease::of(buffer.owner);
-    draft.stream.put(BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data), buffer.size,
-                                 lease.block, buffer.wants_writing && has_one_consumer_});
+    draft.stream.put(BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data()),
+                                 buffer.size, lease.block, 0});
   }
-  draft.keeps_definitions = definitions_sent_.size() < kMostDefinitionsPerEdge;
+  draft.keeps_definitions = definition_bytes_sent_ < kMostDefinitionBytesPerEdge;
   for (const auto& definition : draft.definitions) {
     const bool is_new = !definitions_sent_.contains(definition->token);
     const std::uint32_t size = is_new ? definition->pickled.size() : 0;
@@ -127,7 +123,10 @@ void Outbox::publish(Draft& draft, std::uint64_t execution) {
   }
   for (Draft::Buffer& buffer : draft.buffers) hand_over(buffer.owner);
   if (draft.keeps_definitions) {
-    for (const auto& definition : draft.definitions) definitions_sent_.insert(definition->token);
+    for (const auto& definition : draft.definitions) {
+      if (definitions_sent_.insert(definition->token).second)
+        definition_bytes_sent_ += definition->pickled.size();
+    }
   }
   slot.envelope = {execution, draft.failed_step, static_cast<std::uint16_t>(size), draft.flags};
   ring_.publish();
@@ -139,13 +138,30 @@ Received Inbox::take() {
   Received message;
   message.envelope = slot.envelope;
   if (message.envelope.flags & kSpilled) {
-    message.spilled_body = memory_.accept(Cursor(slot.body).take<BlockId>(), false);
+    take_spilled_body(Cursor(slot.body).take<BlockId>(), message);
   } else {
     message.small_body.assign(slot.body, message.envelope.size);
   }
   ring_.pop();
   if (message.envelope.flags & kHasTables) read_tables(message);
   return message;
+}
+
+// Its tables have to be read even if the process can map no more.
+void Inbox::take_spilled_body(BlockId block, Received& message) {
+  const nb::object lease = memory_.accept(block);
+  if (memory_.arena().try_to_map(block)) {
+    message.spilled_body = lease;
+    return;
+  }
+  const Alias::Range range = memory_.arena().range_of(block);
+  message.small_body.resize(Lease::of(lease).size);
+  for (std::size_t done = 0; done < message.small_body.size();) {
+    const ssize_t count = pread(range.file, &message.small_body[done],
+                                message.small_body.size() - done, range.offset + done);
+    if (count <= 0) throw_errno("cannot read the graph's memory");
+    done += count;
+  }
 }
 
 void Inbox::read_tables(Received& message) {
@@ -156,7 +172,7 @@ void Inbox::read_tables(Received& message) {
   for (std::uint32_t i = 0; i < trailer.buffers; ++i) {
     const auto entry = cursor.take<BufferEntry>();
     if (entry.block == kNoBlock) continue;
-    message.buffers.push_back({memory_.accept(entry.block, entry.writable), entry.offset});
+    message.buffers.push_back({memory_.accept(entry.block), entry.offset});
   }
   for (std::uint32_t i = 0; i < trailer.definitions; ++i) {
     const auto entry = cursor.take<DefinitionEntry>();
@@ -165,8 +181,8 @@ void Inbox::read_tables(Received& message) {
       message.definitions.push_back(known->second);
       continue;
     }
-    message.definitions.push_back(std::make_shared<Definition>(
-        Definition{entry.token, std::string(pickled, entry.pickled_size), {}}));
+    message.definitions.push_back(std::make_shared<const Definition>(
+        Definition{entry.token, std::string(pickled, entry.pickled_size)}));
     if (entry.is_kept) definitions_.emplace(entry.token, message.definitions.back());
   }
 }

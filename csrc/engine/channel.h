@@ -23,8 +23,7 @@ class Doorbells {
 struct OutboxSpec {
   std::uint32_t ring;
   std::vector<std::uint32_t> readers;
-  bool has_one_consumer;  // Only then may a tensor be handed over without a copy.
-  nb::object landing;     // The device that `with_tensor_transport` names, or None.
+  nb::object landing;  // The device that `with_tensor_transport` names, or None.
 };
 
 class Outbox {
@@ -36,11 +35,11 @@ class Outbox {
   std::uint64_t bytes_sent() const { return bytes_sent_; }
 
   void encode(nb::handle value, Draft& draft) const {
-    asyncdag::encode(value, memory_, landing_, draft);
+    asyncdag::encode(value, &memory_, landing_, draft);
   }
   // Moves the draft's payloads into the arena. False means that memory is short; call again.
-  // Drop the value first: a writable block that nothing else refers to is sent without a copy.
-  bool prepare(Draft& draft, Claim claim);
+  // Drop the value first: a view that nothing else refers to is sent without a copy.
+  bool prepare(Draft& draft, Claim claim, std::uint64_t execution);
   // Copies what prepare() has not, so that the value may change while the draft waits.
   void snapshot(Draft& draft) const;
   // Atomic (GIL-1), and cannot fail.
@@ -55,10 +54,10 @@ class Outbox {
   Ring ring_;
   std::uint32_t ring_index_;
   std::vector<Doorbell> readers_;
-  bool has_one_consumer_;
   nb::object landing_;
   std::uint64_t bytes_sent_ = 0;
   std::unordered_set<std::uint64_t> definitions_sent_;
+  std::size_t definition_bytes_sent_ = 0;
 };
 
 class Inbox {
@@ -70,11 +69,12 @@ class Inbox {
   Received take();
 
  private:
+  void take_spilled_body(BlockId block, Received& message);
   void read_tables(Received& message);
 
   Memory& memory_;
   Ring ring_;
-  std::unordered_map<std::uint64_t, std::shared_ptr<Definition>> definitions_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<const Definition>> definitions_;
 };
 
 }  // namespace asyncdag

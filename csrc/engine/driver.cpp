@@ -23,6 +23,7 @@ void Driver::connect(std::shared_ptr<Memory> memory,
                      const std::unordered_map<std::uint32_t, int>& eventfds,
                      const std::vector<OutboxSpec>& outboxes) {
   auto connection = std::make_shared<Connection>(std::move(memory), eventfds, outboxes, spec_);
+  wanted_ = std::max(wanted_, retired_);
   connection->memory->region().oldest_execution().store(retired_);
   ++progress_;
   if (const auto old = std::exchange(connection_, std::move(connection)))
@@ -63,19 +64,57 @@ std::uint64_t Driver::room() const {
   return is_open() ? spec_.window - (submitted_ - retired_) : 0;
 }
 
-void Driver::check_arguments(nb::tuple args, nb::dict kwargs) const {
-  bool fit = args.size() >= spec_.fewest_positional && args.size() <= spec_.most_positional &&
+bool Driver::takes_as_they_are(nb::tuple args, nb::dict kwargs) const {
+  bool fit = args.size() >= spec_.fewest_positional && args.size() < spec_.too_many_positional &&
              (spec_.takes_other_keywords || kwargs.size() == 0);
   for (const auto& input : spec_.inputs) {
     if (nb::isinstance<nb::str>(input.selector)) fit &= kwargs.contains(input.selector);
   }
-  if (!fit) call(events_.attr("refuse_arguments"), args, kwargs);
+  return fit;
 }
 
-nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dropped) {
-  check_arguments(args, kwargs);
+nb::object Driver::new_execution(bool is_barrier_if_dropped, std::size_t input_bytes) {
+  nb::object handle = nb::inst_alloc(nb::type<Execution>());
+  std::construct_at(nb::inst_ptr<Execution>(handle), shared_from_this(), is_barrier_if_dropped,
+                    input_bytes);
+  nb::inst_mark_ready(handle);
+  return handle;
+}
+
+std::uint64_t Driver::admit(nb::handle handle, Nanos began) {
+  Execution* execution = nb::inst_ptr<Execution>(handle);
+  execution->index_ = submitted_;
+  in_flight(submitted_) = {execution, spec_.sinks.size(), false, began};
+  return submitted_++;
+}
+
+nb::object Driver::submit_in_vain() {
+  const nb::object handle = new_execution(false, 0);
+  if (is_open() || submitted_ - retired_ == spec_.window) return nb::int_(0);
+  return admit(handle, now()), handle;
+}
+
+void Driver::want(std::uint64_t index) {
+  const bool was_behind = wanted_ < retired_;
+  wanted_ = std::max(wanted_, index);
+  if (was_behind) show_oldest();
+}
+
+// An execution that nobody waits for would fill the memory with a result that nobody reads yet.
+void Driver::show_oldest() {
+  if (!connection_ || connection_->memory->has_left()) return;
+  connection_->memory->region().oldest_execution().store(std::min(retired_, wanted_),
+                                                         std::memory_order_relaxed);
+}
+
+nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
+  const nb::object selected =
+      takes_as_they_are(args, kwargs) ? nb::object() : call(events_.attr("select"), args, kwargs);
+  const bool is_ahead = kind == Submission::kAhead;
+  if (!is_ahead) want(submitted_);
   drain();
-  if (room() == 0) return nb::int_(0);
+  // Gateways take the oldest execution to be within one window of the newest.
+  if (room() == 0 || submitted_ >= wanted_ + spec_.window) return nb::int_(0);
 
   const Nanos began = now();
   const std::shared_ptr<Connection> connection = connection_;
@@ -84,6 +123,7 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dr
   for (std::size_t i = 0; i < drafts.size(); ++i) {
     const DriverSpec::Input& input = spec_.inputs[i];
     const nb::object value = input.selector.is_none() ? input.constant
+                             : selected               ? nb::object(selected[input.selector])
                              : nb::isinstance<nb::str>(input.selector)
                                  ? nb::object(kwargs[input.selector])
                                  : nb::object(args[nb::cast<std::size_t>(input.selector)]);
@@ -91,19 +131,15 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dr
     bytes += drafts[i].size();
   }
   for (std::size_t i = 0; i < drafts.size(); ++i) {
-    const Claim claim = submitted_ == retired_ ? Claim::kOldest : Claim::kSpare;
-    if (!connection->inputs[i].prepare(drafts[i], claim)) return nb::int_(bytes);
+    const Claim claim = submitted_ == retired_ && !is_ahead ? Claim::kOldest : Claim::kSpare;
+    if (!connection->inputs[i].prepare(drafts[i], claim, submitted_)) return nb::int_(bytes);
   }
-  nb::object handle = nb::inst_alloc(nb::type<Execution>());
-  auto* execution = std::construct_at(nb::inst_ptr<Execution>(handle), shared_from_this(),
-                                      is_barrier_if_dropped, bytes);
-  nb::inst_mark_ready(handle);
+  const nb::object handle = new_execution(kind == Submission::kBarrierIfDropped, bytes);
 
   // Other threads may have run since the first look. From here to the last publish, none can.
   if (connection != connection_ || room() == 0) return nb::int_(0);
-  const std::uint64_t index = submitted_++;
-  execution->index_ = index;
-  in_flight(index) = {execution, spec_.sinks.size(), false, began};
+  const std::uint64_t index = admit(handle, began);
+  if (!is_ahead) want(submitted_);
   if (!connection->first_submit_time) connection->first_submit_time = began;
   for (std::size_t i = 0; i < drafts.size(); ++i) connection->inputs[i].publish(drafts[i], index);
   if (recorder_.is_on()) recorder_.add({began, now(), index, 0, SpanKind::kSubmit});
@@ -148,6 +184,7 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   if (message.is_failure() && !std::exchange(entry.has_failed, true)) {
     ++progress_;
     ++failed_;
+    if (spec_.stops_on_error && !first_failure_) first_failure_ = message;
     if (execution) {
       execution->first_failure_ = std::make_unique<Received>(message);
     } else {
@@ -173,9 +210,7 @@ void Driver::retire() {
   while (retired_ < submitted_ && in_flight(retired_).missing == 0) ++retired_;
   if (retired_ == before) return;
   ++progress_;
-  if (connection_ && !connection_->memory->has_left()) {
-    connection_->memory->region().oldest_execution().store(retired_, std::memory_order_relaxed);
-  }
+  show_oldest();
 }
 
 bool Driver::wait_for_progress(std::uint64_t seen, std::optional<double> timeout) {

@@ -14,18 +14,26 @@ namespace asyncdag {
 
 struct DriverSpec {
   struct Input {
-    nb::object selector;  // A position, a keyword, or None for `constant`.
+    nb::object selector;  // The key of an Argument, or None for `constant`.
     nb::object constant;
   };
 
   std::vector<Input> inputs;
-  std::size_t fewest_positional, most_positional;
+  // Any other number of positional arguments goes to `events.select`.
+  std::size_t fewest_positional, too_many_positional;
   bool takes_other_keywords;
   std::vector<std::uint32_t> sinks;    // The rings of the outputs and leaves.
   std::vector<std::uint32_t> outputs;  // For each output, its place in `sinks`.
   std::vector<std::uint32_t> alarms;
   std::uint32_t window;
   bool has_independent_outputs, stops_on_error;
+};
+
+enum class Submission {
+  kPlain,
+  kBarrierIfDropped,
+  // Nobody waits for it yet, so it takes only spare memory until want() says otherwise.
+  kAhead,
 };
 
 class Execution;
@@ -48,7 +56,11 @@ class Driver : public std::enable_shared_from_this<Driver> {
 
   // Returns an Execution, or else an int: the bytes that did not fit, or 0 if there is no room.
   // It happens wholly or not at all.
-  nb::object submit(nb::tuple args, nb::dict kwargs, bool is_barrier_if_dropped);
+  nb::object submit(nb::tuple args, nb::dict kwargs, Submission kind);
+  // For a halted graph: an Execution that never starts and waits to be abandoned, or 0.
+  nb::object submit_in_vain();
+  // Somebody waits for this execution, and so for all earlier ones.
+  void want(std::uint64_t index);
 
   // Returns whether there was news.
   bool drain();
@@ -72,6 +84,8 @@ class Driver : public std::enable_shared_from_this<Driver> {
   // Keeps `refs` alive for as long as that execution's outputs can be decoded.
   void keep_with(std::uint64_t index, nb::handle refs);
   void report_unclaimed_failures();
+  // With `stops_on_error`, the description of the first exception that arrived, or None.
+  nb::object first_failure() const { return first_failure_ ? decode(*first_failure_) : nb::none(); }
 
   Recorder& recorder() { return recorder_; }
   std::uint64_t failed() const { return failed_; }
@@ -110,7 +124,10 @@ class Driver : public std::enable_shared_from_this<Driver> {
   };
 
   InFlight& in_flight(std::uint64_t index) { return window_[index & (window_.size() - 1)]; }
-  void check_arguments(nb::tuple args, nb::dict kwargs) const;
+  bool takes_as_they_are(nb::tuple args, nb::dict kwargs) const;
+  nb::object new_execution(bool is_barrier_if_dropped, std::size_t input_bytes);
+  std::uint64_t admit(nb::handle execution, Nanos began);
+  void show_oldest();
   void take_everything();
   void deliver(Received message, std::optional<std::size_t> sink);
   void retire();
@@ -122,12 +139,14 @@ class Driver : public std::enable_shared_from_this<Driver> {
   std::shared_ptr<Connection> connection_;
   std::vector<InFlight> window_;
   std::uint64_t submitted_ = 0, retired_ = 0, fetched_ = 0, barrier_ = 0, progress_ = 0;
+  std::uint64_t wanted_ = 0;
   bool is_sealed_ = false;
   std::uint64_t failed_ = 0;
   Histogram latencies_;
   Recorder recorder_;
   std::unordered_map<std::uint64_t, Execution*> holders_of_refs_;
   std::vector<Received> unclaimed_failures_;
+  std::optional<Received> first_failure_;
 };
 
 // One run of the graph, shared by the refs or futures of its outputs.

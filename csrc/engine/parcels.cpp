@@ -59,7 +59,8 @@ void Program::fail(Parcel& parcel, nb::handle error) {
   if (stops_on_error_ || (!step.reaches_driver && parcel.execution >= alarms_from_)) {
     alarms_from_ = parcel.execution + 1;
     Draft draft = draft_of(failure);
-    if (alarm_.prepare(draft, Claim::kError)) alarm_.publish(draft, parcel.execution);
+    if (alarm_.prepare(draft, Claim::kError, parcel.execution))
+      alarm_.publish(draft, parcel.execution);
   }
   if (stops_on_error_) {
     call(events_.attr("stopped"), nb::int_(parcel.execution));
@@ -90,9 +91,10 @@ Draft Program::draft_of(const Register& failure) {
 
 bool Program::prepare(Parcel& parcel) {
   for (auto& [outbox, draft] : parcel.outgoing) {
-    if (outbox->prepare(draft, draft.flags & kFailure ? Claim::kError : Claim::kSpare)) continue;
+    const Claim claim = draft.flags & kFailure ? Claim::kError : Claim::kSpare;
+    if (outbox->prepare(draft, claim, parcel.execution)) continue;
     const bool is_oldest = parcel.execution <= memory_->region().oldest_execution().load();
-    if (!is_oldest || !outbox->prepare(draft, Claim::kOldest)) return false;
+    if (!is_oldest || !outbox->prepare(draft, Claim::kOldest, parcel.execution)) return false;
   }
   return true;
 }
@@ -130,7 +132,13 @@ bool Program::has_given_up(Parcel& parcel) {
 }
 
 bool Program::send(Parcel& parcel) {
-  if (!prepare(parcel) && !(has_given_up(parcel) && prepare(parcel))) return false;
+  bool has_failed = false;
+  try {
+    if (!prepare(parcel) && !(has_failed = has_given_up(parcel))) return false;
+  } catch (nb::python_error& error) {
+    fail(parcel, error.value()), has_failed = true;
+  }
+  if (has_failed && !prepare(parcel)) return false;
   for (auto& [outbox, draft] : parcel.outgoing) {
     if (draft.refs) {
       const nb::int_ execution(parcel.execution), edge(outbox->ring_index());

@@ -96,18 +96,20 @@ void Program::take_over() {
 
 void Program::run_step(HeldLock& held) {
   try {
+    // Decoding needs the lock too: it may reset a class that a plain call is using.
+    if (lock_ && step().takes_lock && !held) {
+      const bool is_taken = lock_->is_taken();
+      show(Activity::kAwaitingLock);
+      if (!lock_->acquire([&] { return is_over(); })) return;
+      held.reset(lock_.get());
+      if (is_taken) mark(SpanKind::kLock);
+    }
     take_over();
     if (const Register* failure = load_arguments()) {
       pass_on(parcel_, *failure);
       return finish_step();
     }
     mark(SpanKind::kDecode);
-    if (lock_ && step().takes_lock && !held) {
-      const bool is_taken = lock_->is_taken();
-      show(Activity::kAwaitingLock);
-      if (lock_->acquire([&] { return is_over(); })) held.reset(lock_.get());
-      if (is_taken) mark(SpanKind::kLock);
-    }
   } catch (nb::python_error& error) {
     return resume_with_error(error.value());
   }
@@ -131,7 +133,8 @@ const Program::Register* Program::load_arguments() {
     const Received& message = *inputs_[receive.inbox].message;
     Register& target = registers_[receive.target];
     const bool stays_encoded = receive.stays_encoded && !message.is_failure();
-    target.value = stays_encoded ? nb::cast(message, nb::rv_policy::copy) : decode(message);
+    target.value = stays_encoded ? nb::cast(message, nb::rv_policy::copy)
+                                 : decode(message, receive.is_last_reader);
     if (message.spilled_body && message.buffers.empty()) litter_.push_back(target.value);
     if (message.is_failure()) target.failed_step = message.envelope.failed_step;
   }

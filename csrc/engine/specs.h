@@ -40,8 +40,7 @@ inline Shape read_shape(nb::handle object) {
 }
 
 inline OutboxSpec read_outbox(const Fields& outbox) {
-  return {outbox.get("ring"), outbox.numbers("readers"), outbox.get<bool>("has_one_consumer"),
-          outbox.object("landing")};
+  return {outbox.get("ring"), outbox.numbers("readers"), outbox.object("landing")};
 }
 
 inline DriverSpec read_driver_spec(nb::handle object) {
@@ -50,8 +49,8 @@ inline DriverSpec read_driver_spec(nb::handle object) {
     return DriverSpec::Input{input.object("selector"), input.object("constant")};
   };
   return {spec.each("inputs", read_input),
-          spec.get("fewest_positional"),
-          spec.get("most_positional"),
+          Fields(spec.object("positional")).get("start"),
+          Fields(spec.object("positional")).get("stop"),
           spec.get<bool>("takes_other_keywords"),
           spec.numbers("sinks"),
           spec.numbers("outputs"),

@@ -27,6 +27,16 @@ def actor_of(node: DAGNode) -> Any:
     return private(node, "_get_actor_handle")()
 
 
+def keywords(node: ClassMethodNode) -> dict[str, Any]:
+    """Without the one that Ray's tracing adds, which only its own wrapper takes."""
+    return {name: value for name, value in node.get_kwargs().items() if name != "_ray_trace_ctx"}
+
+
+def is_attribute(selector: DAGNode) -> bool:
+    """Whether it was written as `inp.key`, not `inp["key"]`."""
+    return bool(private(selector, "_accessor_method") == "__getattr__")
+
+
 def bind_index(node: ClassMethodNode) -> int:
     """Counts from zero for each handle object, even for two handles of one actor."""
     return int(private(node, "_get_bind_index")())

@@ -11,6 +11,13 @@ from ray_asyncdag._ray import global_worker, private
 # Where `ray.util.register_serializer`, Ray itself and cloudpickle keep their reducers.
 RAY_REDUCERS: dict[type, Callable[[Any], Any]] = private(ray.cloudpickle, "Pickler._dispatch_table")
 CUSTOM_REDUCERS = (RAY_REDUCERS, copyreg.dispatch_table)
+# The names given to `register_pickle_by_value`.
+MODULES_BY_VALUE: set[str] = private(ray.cloudpickle, "cloudpickle._PICKLE_BY_VALUE_MODULES")
+
+# Whether a class, function or module is sent as its name.
+is_importable: Callable[[Any], bool] = private(
+    ray.cloudpickle, "cloudpickle._should_pickle_by_reference"
+)
 
 
 def is_rays_arrow_reducer(reducer: object) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray_asyncdag._ray import serialization
 
-# The stream is one more copy, which for a larger table costs more than the walk.
+# The stream is up to two more copies, which for a larger table cost more than the walk.
 _LARGEST_BYTES = 4 << 20
 
 
@@ -33,14 +33,19 @@ def _reduce(table: Any) -> Any:
 
 
 def _suits_a_stream(table: Any) -> bool:
-    """A stream loses an extension type that the reader has not imported yet."""
     return (
         table.get_total_buffer_size() <= _LARGEST_BYTES
+        # Before version 21, Arrow aligns a stream's buffers to only 8 bytes.
+        and hasattr(sys.modules["pyarrow"].ipc, "Alignment")
+        # A stream loses an extension type that the reader has not imported yet.
         and b"ARROW:extension:name" not in table.schema.serialize().to_pybytes()
+        # Its format has no dictionaries of dictionaries.
+        and not any("values=dictionary<" in str(kind) for kind in table.schema.types)
     )
 
 
 def _read(stream: Any) -> Any:
     import pyarrow
 
-    return pyarrow.ipc.open_stream(stream).read_all()
+    options = pyarrow.ipc.IpcReadOptions(ensure_alignment=pyarrow.ipc.Alignment.At64Byte)
+    return pyarrow.ipc.open_stream(stream, options=options).read_all()

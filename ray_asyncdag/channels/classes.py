@@ -1,15 +1,10 @@
-"""Tells the native codec which classes it may rebuild without pickle, and ships classes."""
+"""Tells the native codec which classes it may rebuild without pickle."""
 
 import copyreg
 import enum
-import io
-import pickle
 import struct
 import sys
 
-import ray.cloudpickle
-
-from ray_asyncdag._ray import serialization
 from ray_asyncdag.channels import tensors
 
 _POINTER_BYTES = struct.calcsize("P")
@@ -62,13 +57,3 @@ def _defined_in(cls: type, name: str) -> type | None:
 
 def _is_written_in_python(cls: type) -> bool:
     return all("__slots__" in vars(base) or base.__dictoffset__ for base in cls.__mro__[:-1])
-
-
-def dump(value: object) -> bytes | None:
-    """A class or other global. None if it holds ObjectRefs, whose life is tied to one message."""
-    file = io.BytesIO()
-    refs = serialization.refs_pickled_by(ray.cloudpickle.Pickler(file).dump, value)
-    return None if refs else file.getvalue()
-
-
-load = pickle.loads

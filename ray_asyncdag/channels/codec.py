@@ -5,7 +5,7 @@ import types
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import serialization
-from ray_asyncdag.channels import arrow, classes, pickling, reducing, tensors
+from ray_asyncdag.channels import arrow, classes, definitions, pickling, reducing, tensors
 from ray_asyncdag.errors import GraphMemoryError
 
 
@@ -23,8 +23,9 @@ def set_up() -> None:
     hooks = types.SimpleNamespace(
         custom_reducers=(arrow.reducers(), *serialization.CUSTOM_REDUCERS),
         describe_class=classes.describe,
-        dump_definition=classes.dump,
-        load_definition=classes.load,
+        dump_definition=definitions.dump,
+        load_definition=definitions.load,
+        guard_definition=definitions.guard,
         begin_reducing=reducing.Reducing,
         fill_reduced=reducing.fill,
         dump_value=pickling.dump,

@@ -1,6 +1,6 @@
 """Pickles what the native codec cannot write, such as a value that is nested very deeply.
 
-Classes, arrays and tensors inside it are attached to the pickle and still take the native path.
+Arrays and tensors inside it are attached to the pickle and still take the native path.
 """
 
 import io
@@ -35,17 +35,24 @@ class _Pickler(ray.cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is types.FunctionType:
+        if kind is types.FunctionType or issubclass(kind, type):
             return NotImplemented if value is attachment else super().reducer_override(value)
-        if issubclass(kind, type):
-            if not _native.has_definition(value):
-                return super().reducer_override(value)
-        elif reducer := _RAY_REDUCERS.get(kind) or _STANDARD_REDUCERS.get(kind):
+        if reducer := _RAY_REDUCERS.get(kind) or _STANDARD_REDUCERS.get(kind):
             return reducer(value)
-        elif not (_native.is_plain_array(value) or tensors.is_plain(value)):
-            return NotImplemented
+        if tensors.is_plain(value) and vars(value):
+            bare = value.detach().requires_grad_(value.requires_grad)
+            return *self._attached(bare), vars(value), None, None, _set_attributes
+        if _native.is_plain_array(value) or tensors.is_plain(value) or tensors.is_cupy_class(kind):
+            return self._attached(value)
+        return NotImplemented
+
+    def _attached(self, value: object) -> tuple[Any, ...]:
         self.attachments.append(value)
         return attachment, (len(self.attachments) - 1,)
+
+
+def _set_attributes(tensor: object, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 _RAY_REDUCERS, _STANDARD_REDUCERS = serialization.CUSTOM_REDUCERS

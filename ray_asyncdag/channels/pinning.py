@@ -1,6 +1,6 @@
 """Page-locks the arena blocks that a GPU copies to and from, which makes those copies direct.
 
-Only a second mapping is locked, which no user's array points into. A user's `non_blocking` copy
+Only the engine's mapping is locked, which no user's array points into. A user's `non_blocking` copy
 from locked memory would return before it has read, and the block could be reused under it.
 
 Without cuda-bindings, or where locking fails, the driver stages the copies, which is only slower.
@@ -8,7 +8,6 @@ Without cuda-bindings, or where locking fails, the driver stages the copies, whi
 
 import contextlib
 import threading
-from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag.channels.devices import own_gpu
@@ -17,34 +16,31 @@ _SMALLEST_BYTES = 1 << 18
 _MOST_BYTES = 1 << 30
 
 _lock = threading.RLock()
-# For each locked address, what `_native.pages_under` said, which keeps it mapped; and the GPU.
+# For each locked address, what `_native.pages_of` said, which keeps it mapped; and the GPU.
 _pinned: dict[int, tuple[tuple[_native.Memory, int, int, int], int]] = {}
 _has_failed = False
 
 
-def address_for_gpu(lease: Any, address: int, gpu: int) -> int:
-    """Where the GPU best reaches the lease's byte at `address`."""
+def pin(lease: _native.Lease, gpu: int) -> None:
     global _has_failed
     cuda = own_gpu.driver_calls()
-    if _has_failed or cuda is None or not (found := _native.pages_under(lease, address)):
-        return address
-    pages, offset = found
+    if _has_failed or cuda is None or not (pages := _native.pages_of(lease)):
+        return
     _, start, size, _ = pages
     with _lock:
         if start in _pinned and _pinned[start][0] == pages:
-            return start + offset
+            return
         # A trimmed block has new pages, and the GPU would still use the old ones.
         _unpin(start)
         if size < _SMALLEST_BYTES or size + _pinned_bytes() > _MOST_BYTES:
-            return address
+            return
         try:
             with cuda.on_gpu(gpu):
                 cuda.pin(start, size)
         except cuda.CudaError:
             _has_failed = True
-            return address
-        _pinned[start] = pages, gpu
-        return start + offset
+        else:
+            _pinned[start] = pages, gpu
 
 
 def _pinned_bytes() -> int:

@@ -9,19 +9,29 @@ from typing import Any
 import ray.cloudpickle
 
 from ray_asyncdag._ray.serialization import RefCollector
+from ray_asyncdag.channels.reach import habits_of
 
 
 class Reducing(RefCollector):
     """Lasts from a message's first reducer to its end."""
 
     _pickler: Any = None
+    _codes: list[types.CodeType]
 
     def reduce_function(self, function: types.FunctionType) -> Any:
         """A recipe, or like `__reduce__` a name if the reader can import it."""
         # Functions that share globals go on sharing them if one pickler reduces them all.
-        self._pickler = self._pickler or ray.cloudpickle.Pickler(io.BytesIO())
+        if self._pickler is None:
+            self._pickler, self._codes = ray.cloudpickle.Pickler(io.BytesIO()), []
         recipe = self._pickler.reducer_override(function)
-        return function.__qualname__ if recipe is NotImplemented else recipe
+        if recipe is NotImplemented:
+            return function.__qualname__
+        self._codes.append(function.__code__)
+        return recipe
+
+    def sets_globals(self) -> bool:
+        """Whether a function that was sent by value could change what a class's methods see."""
+        return self._pickler is not None and any(habits_of(c).sets_globals for c in self._codes)
 
 
 def fill(

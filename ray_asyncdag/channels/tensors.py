@@ -1,6 +1,7 @@
 """Torch tensors as raw bytes in host memory. Nothing imports torch until a tensor arrives."""
 
 import ctypes
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -15,22 +16,22 @@ if TYPE_CHECKING:
 
 # The dtype's name, shape, strides, requires_grad, and the device to land on.
 Form = tuple[str, tuple[int, ...], tuple[int, ...], bool, str]
-# A Form, the address of the bytes or 0 if they must be gathered, and their size. A tensor that
-# travels apart from its message has a number in place of the Form, and no bytes.
-Encoding = tuple[Form | int, int, int]
+# A Form, the address of the bytes or 0 if they must be gathered, their size, and a tensor that
+# keeps them alive. One that travels apart from its message has a number for a Form, and no bytes.
+Encoding = tuple[Form | int, int, int, object]
 
 # While a message is decoded, `find` gives the tensor with a number.
 apart = threading.local()
 
 
 def is_plain(value: Any) -> bool:
-    """Whether bytes and a Form say all there is to say about it."""
+    """Whether bytes, a Form and its attributes say all there is to say about it."""
     torch: Any = sys.modules.get("torch")
     return (
         type(value) is getattr(torch, "Tensor", None)
         and (value.is_cpu or value.is_cuda)
         and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested or vars(value))
+        and not (value.is_quantized or value.is_nested)
     )
 
 
@@ -53,15 +54,17 @@ def describe(
         return landing(tensor)
     if not is_plain(tensor):
         return None
+    requires_grad = tensor.requires_grad and landing is None
+    # Another thread may give the original other data, but not this one.
+    tensor = tensor.detach()
     is_dense, strides = _layout_to_send(tensor)
     if landing is None:
         device = "cpu" if tensor.is_cpu else str(tensor.device)
     else:
         device = tensor.device.type if landing == "default" else landing
-    requires_grad = tensor.requires_grad and landing is None
     form = dtype_name(tensor.dtype), (*tensor.shape,), strides, requires_grad, device
     is_in_place = is_dense and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
-    return form, tensor.data_ptr() if is_in_place else 0, tensor.nbytes
+    return form, tensor.data_ptr() if is_in_place else 0, tensor.nbytes, tensor
 
 
 def _layout_to_send(tensor: "torch.Tensor") -> tuple[bool, tuple[int, ...]]:
@@ -104,35 +107,36 @@ def gather(tensor: "torch.Tensor", address: int, lease: _native.Lease | None) ->
         ctypes.memmove(address, staged.data_ptr(), tensor.nbytes)
         return
     if tensor.is_cuda:
-        address = pinning.address_for_gpu(lease, address, tensor.device.index)
+        pinning.pin(lease, tensor.device.index)
     _gathered(tensor, _bytes_at(address, tensor.nbytes))
 
 
 def _gathered(tensor: "torch.Tensor", buffer: Any) -> "torch.Tensor":
     _, strides = _layout_to_send(tensor)
-    return over(buffer, tensor.dtype, tensor.shape, strides).copy_(tensor.detach())
+    return over(buffer, tensor.dtype, tensor.shape, strides).copy_(tensor)
 
 
-def load(form: Form | int, address: int, view: memoryview | None) -> "torch.Tensor":
-    """`view` covers the bytes if they lie in a block, and is writable if that is ours alone."""
+def load(
+    form: Form | int, address: int, lease: _native.Lease | None, is_alone: bool
+) -> "torch.Tensor":
+    """`lease` is the block that the bytes lie in, and `is_alone` whether anyone else can see it."""
     if isinstance(form, int):
         return apart.find(form)  # type: ignore[no-any-return]
     import torch
 
     name, shape, strides, requires_grad, device = form
     dtype = getattr(torch, name)
-    if view is not None and device != "cpu":
+    size = math.prod(shape) * dtype.itemsize
+    if lease is not None and device != "cpu":
         gpu = _device(device)
-        address = pinning.address_for_gpu(view.obj, address, gpu.index)
-        tensor = over(_bytes_at(address, len(view)), dtype, shape, strides).to(gpu)
-    elif view is not None and not view.readonly:
-        tensor = over(view, dtype, shape, strides)
-    elif view is not None and (private := _native.private_view(view.obj, address)):
-        lease, start = private
-        tensor = over(memoryview(lease)[start : start + len(view)], dtype, shape, strides)  # type: ignore[arg-type]
+        pinning.pin(lease, gpu.index)
+        tensor = over(_bytes_at(address, size), dtype, shape, strides).to(gpu)
+    elif lease is not None and (found := _native.writable_view(lease, address, is_alone)):
+        view, start = found
+        tensor = over(memoryview(view)[start : start + size], dtype, shape, strides)  # type: ignore[arg-type]
     else:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
+        ctypes.memmove(tensor.data_ptr(), address, size)
         if device != "cpu":
             tensor = tensor.to(_device(device))
     return tensor.requires_grad_() if requires_grad else tensor

@@ -21,14 +21,7 @@ def connect(plan: Plan) -> Plan:
         if is_read.isdisjoint(step.results()):
             consumers[Done(step.id)].append(DRIVER)
     edges = tuple(
-        Edge(
-            index,
-            value,
-            plan.writer_of(value),
-            tuple(sorted(set(seats))),
-            len(seats),
-            plan.hints.get(value),
-        )
+        Edge(index, value, plan.writer_of(value), tuple(sorted(set(seats))), plan.hints.get(value))
         for index, (value, seats) in enumerate(consumers.items())
     )
     return replace(plan, edges=edges)

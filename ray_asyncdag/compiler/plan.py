@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any
 
 from ray_asyncdag.compiler.tensor_plan import Action, Group, Route, TensorHint
@@ -9,15 +10,17 @@ from ray_asyncdag.compiler.tensor_plan import Action, Group, Route, TensorHint
 # Each process has a seat: the driver's is 0, and actors follow in order of first use.
 DRIVER = 0
 
+Key = int | str | EllipsisType
+
 
 @dataclass(frozen=True, slots=True)
 class Argument:
-    """A positional or keyword argument of `execute`."""
+    """What one selector picks from the arguments of `execute`, or with `...` all of them."""
 
-    key: int | str
+    key: Key
 
     def __str__(self) -> str:
-        return f"input[{self.key!r}]"
+        return "input" if self.key is ... else f"input[{self.key!r}]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +118,6 @@ class Edge:
     value: Value
     writer: int
     readers: tuple[int, ...]
-    # How many steps and outputs decode it, across all readers.
-    consumers: int
     hint: TensorHint | None = None
 
 
@@ -128,6 +129,15 @@ class Signature:
     most_positional: int
     keywords: tuple[str, ...]
     takes_other_keywords: bool
+    # The keys of the selectors in use, if there are any, and those that were written as `inp.key`.
+    keys: frozenset[Key] = frozenset()
+    attributes: frozenset[Key] = frozenset()
+    has_unused_selectors: bool = False
+
+    @property
+    def is_rays(self) -> bool:
+        """Whether Ray's Compiled Graph has selectors of these kinds."""
+        return not any(key is ... or (isinstance(key, int) and key < 0) for key in self.keys)
 
 
 @dataclass(frozen=True)

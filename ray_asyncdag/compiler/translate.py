@@ -57,22 +57,22 @@ def _signature(dag: DAGNode, nodes: list[DAGNode]) -> Signature:
     selectors = [node for node in nodes if isinstance(node, InputAttributeNode)]
     used = [node.key for node in selectors if node is dag or ray_nodes.downstream(node)]
     users = ray_nodes.downstream(whole)
-    if whole is dag or not all(isinstance(user, InputAttributeNode) for user in users):
-        if used:
-            raise ValueError(
-                "All tasks must either use InputNode() directly, or they must index to specific "
-                f"args or kwargs. This graph uses both `inp` and inp[{used[0]!r}]."
-            )
+    is_used_whole = whole is dag or not all(isinstance(user, InputAttributeNode) for user in users)
+    if is_used_whole and not used:
         return Signature(1, 1, (), takes_other_keywords=False)
 
     def count(keys: list[int | str]) -> int:
         return max((max(key + 1, -key) for key in keys if isinstance(key, int)), default=0)
 
-    fewest = count(used)
-    counts_from_end = any(isinstance(key, int) and key < 0 for key in used)
-    most = fewest if counts_from_end else count([node.key for node in selectors])
-    keywords = tuple(sorted(key for key in used if isinstance(key, str)))
-    return Signature(fewest, most, keywords, takes_other_keywords=True)
+    return Signature(
+        fewest_positional=count(used),
+        most_positional=count([node.key for node in selectors]),
+        keywords=tuple(sorted(key for key in used if isinstance(key, str))),
+        takes_other_keywords=True,
+        keys=frozenset([*used, *[...] * is_used_whole]),
+        attributes=frozenset(node.key for node in selectors if ray_nodes.is_attribute(node)),
+        has_unused_selectors=len(used) < len(selectors),
+    )
 
 
 class _Translator:
@@ -85,7 +85,7 @@ class _Translator:
         self.hints: dict[Value, TensorHint] = {}
 
     def step(self, call: ClassMethodNode) -> Step:
-        kwargs = call.get_kwargs()
+        kwargs = ray_nodes.keywords(call)
         arguments = [*call.get_args(), *kwargs.values()]
         may_nest = _may_nest(call)
         operands = tuple(self._operand(argument, may_nest) for argument in arguments)
@@ -152,10 +152,9 @@ class _Translator:
 
     def _value_of(self, node: Any) -> Value:
         if isinstance(node, InputNode):
-            return Argument(0)
+            return Argument(... if self._signature.keys else 0)
         if isinstance(node, InputAttributeNode):
-            key = node.key
-            return Argument(key if isinstance(key, str) else key % self._signature.most_positional)
+            return Argument(node.key)
         if node.is_class_method_output:
             return Result(self._step_ids[node.class_method_call], node.output_idx)
         return Result(self._step_ids[node])

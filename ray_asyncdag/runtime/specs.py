@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ray_asyncdag.compiler.plan import Key
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -16,21 +18,19 @@ class Shape:
 class OutboxSpec:
     ring: int
     readers: tuple[int, ...]
-    has_one_consumer: bool
     landing: str | None = None
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    selector: int | str | None
+    selector: Key | None
     constant: object
 
 
 @dataclass(frozen=True)
 class DriverSpec:
     inputs: list[InputSpec]
-    fewest_positional: int
-    most_positional: int
+    positional: range
     takes_other_keywords: bool
     sinks: list[int]
     outputs: list[int]

@@ -79,12 +79,10 @@ class Topology:
 
     def outbox(self, edge: Edge) -> OutboxSpec:
         landing = edge.hint.device if edge.hint else None
-        return OutboxSpec(
-            edge.id, self._local(edge.writer, edge.readers), edge.consumers == 1, landing
-        )
+        return OutboxSpec(edge.id, self._local(edge.writer, edge.readers), landing)
 
     def alarm(self, seat: int) -> OutboxSpec:
-        return OutboxSpec(alarm_ring(self._plan, seat), self._local(seat, (DRIVER,)), True)
+        return OutboxSpec(alarm_ring(self._plan, seat), self._local(seat, (DRIVER,)))
 
     def bells_of(self, seat: int) -> list[int]:
         return sorted(self.hosts[self.host_of[seat]].bells[seat])

@@ -38,11 +38,13 @@ class Announcer:
 
     def announce(self, value: Any, must_copy: bool) -> Announcement:
         """The descriptions, the value's message or None for a bare tensor, and the buffers."""
-        if tensors.is_plain(value) and value.device == self._device and all(shape := value.shape):
-            descriptions: tuple[Description, ...] = (packing.describe_one(value.dtype, shape),)
+        is_bare = tensors.is_plain(value) and not vars(value)
+        if is_bare and value.device == self._device and all(value.shape):
+            buffer = packing.ready(value, must_copy)
+            descriptions: tuple[Description, ...] = packing.describe([buffer])
             if self._hint.static_shape:
                 self._check_static(descriptions)
-            return descriptions, None, [packing.ready(value, must_copy)]
+            return descriptions, None, [buffer]
         if self._hint.direct_return and not self._travels(value):
             raise ValueError(
                 f"An edge with _direct_return=True must return one {self._device_type} tensor, "
@@ -72,9 +74,9 @@ class Announcer:
                 # A CuPy array's number is negative.
                 is_torch = type(part) is torch.Tensor
                 numbers[id(part)] = len(found) if is_torch else ~len(found), part
-                tensor = part if is_torch else from_cupy(part)
+                tensor = part.detach() if is_torch else from_cupy(part)
                 found.append(tensor if tensor.device == self._device else tensor.to(self._device))
-            return numbers[id(part)][0], 0, 0
+            return numbers[id(part)][0], 0, 0, None
 
         return found, _native.Draft(value, self._memory, set_apart)
 

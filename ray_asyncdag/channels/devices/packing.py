@@ -65,7 +65,8 @@ def ready(tensor: torch.Tensor, must_copy: bool) -> torch.Tensor:
     """With `must_copy`, later changes to the tensor do not reach the buffer."""
     if must_copy or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
         return contiguous_copy(tensor)
-    return tensor.detach() if tensor.requires_grad else tensor
+    # Another thread may give the original other data during the transfer, but not this one.
+    return tensor.detach()
 
 
 def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> list[torch.Tensor]:

@@ -24,12 +24,11 @@ class Guard:
         self.must_copy = must_copy
         self.tensors: list[Any] | None = None
         self.snapshot: list[Any] | None = None
-        self._old_data: list[Any] = []
         _guards.add(weakref.ref(self, _guards.discard))
 
     def end(self) -> list[Any] | None:
         """Call once the transfer is over, or queued ahead of all later work on the GPU."""
-        snapshot, self.tensors, self.snapshot, self._old_data = self.snapshot, None, None, []
+        snapshot, self.tensors, self.snapshot = self.snapshot, None, None
         return snapshot
 
     def protect(self, may_wait: bool) -> None:
@@ -41,13 +40,11 @@ class Guard:
             time.sleep(_POLL_SECONDS)
         if not self._is_exposed(tensors):
             return
-        # The call may give a tensor new data, while the transfer still reads the old.
-        old_data = [tensor.detach() for tensor in tensors]
-        copies = [tensor.clone() for tensor in old_data]
+        copies = [tensor.clone() for tensor in tensors]
         # If another thread was first, its call may have changed the tensors meanwhile.
         if self._is_exposed(tensors):
             # Calls do meet this edge's transfers, so copies spare them the wait from now on.
-            self.snapshot, self._old_data, self.must_copy = copies, old_data, True
+            self.snapshot, self.must_copy = copies, True
 
     def _is_exposed(self, tensors: list[Any]) -> bool:
         return self.tensors is tensors and self.snapshot is None

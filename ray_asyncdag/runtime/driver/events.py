@@ -4,9 +4,9 @@ The garbage collector cannot see through native objects, so nothing here may lea
 once the graph has ended.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from ray_asyncdag.compiler.plan import Signature
 from ray_asyncdag.errors import GraphDeadlockError
@@ -14,30 +14,16 @@ from ray_asyncdag.runtime import failures
 from ray_asyncdag.runtime.actor import membership
 from ray_asyncdag.runtime.actor.events import HeldRefs
 from ray_asyncdag.runtime.background import logger
+from ray_asyncdag.runtime.driver import selecting
 
 
 class DriverEvents:
     def __init__(self, graph_id: str, signature: Signature, runs_on_own_actor: bool) -> None:
         self._graph_id = graph_id
-        self._signature = signature
+        self.select = functools.partial(selecting.select, signature)
         self._runs_on_own_actor = runs_on_own_actor
         self.held_refs: deque[HeldRefs] = deque()
         self.on_refs: Callable[[], None] = lambda: None
-
-    def refuse_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        signature = self._signature
-        fewest, most = signature.fewest_positional, signature.most_positional
-        if not fewest <= len(args) <= most:
-            count = fewest if fewest == most else f"{fewest} to {most}"
-            problem = f"must be called with {count} positional args, got {len(args)}"
-        elif missing := [name for name in signature.keywords if name not in kwargs]:
-            problem = f"must be called with kwarg `{missing[0]}`"
-        else:
-            name = next(iter(kwargs))
-            problem = (
-                f"got kwarg `{name}`, but the graph binds `inp` whole; bind inp.{name} instead"
-            )
-        raise ValueError(f"dag.execute() or dag.execute_async() {problem}.")
 
     def blocks_own_graph(self) -> bool:
         return self._runs_on_own_actor and membership.host().blocks_graph_calls()

@@ -1,6 +1,6 @@
 """Lowers the driver's part of a Plan to what the native driver is built from."""
 
-from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Plan
+from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Plan, Signature
 from ray_asyncdag.runtime.options import Options
 from ray_asyncdag.runtime.specs import DriverSpec, InputSpec
 from ray_asyncdag.runtime.topology import alarm_ring
@@ -24,8 +24,7 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> DriverSpec:
             for edge in plan.edges
             if edge.writer == DRIVER
         ],
-        fewest_positional=plan.signature.fewest_positional,
-        most_positional=plan.signature.most_positional,
+        positional=_counts_taken_as_they_are(plan.signature),
         takes_other_keywords=plan.signature.takes_other_keywords,
         sinks=[edge.id for edge in sinks],
         outputs=[sink_of[value] for value in plan.outputs],
@@ -34,6 +33,14 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> DriverSpec:
         has_independent_outputs=options.independent_outputs,
         stops_on_error=options.on_error == "stop",
     )
+
+
+def _counts_taken_as_they_are(signature: Signature) -> range:
+    """Any other number of positional arguments is left to `selecting.select`."""
+    fewest, most = signature.fewest_positional, signature.most_positional
+    if not signature.is_rays:
+        return range(0)
+    return range(2 if fewest == 1 and signature.has_unused_selectors else fewest, most + 1)
 
 
 def _window(plan: Plan, options: Options) -> int:

@@ -65,6 +65,8 @@ class _Pipeline:
 
 
 def _as_arguments(item: Any, signature: Signature) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if ... in signature.keys:
+        return (item,), {}
     if signature.keywords and not signature.fewest_positional and isinstance(item, Mapping):
         return (), dict(item)
     if signature.fewest_positional > 1 and isinstance(item, tuple | list):

@@ -6,7 +6,6 @@ from typing import Any
 import ray
 from ray.dag import DAGNode
 
-from ray_asyncdag import _native
 from ray_asyncdag._ray import accelerators, actors
 from ray_asyncdag.channels import codec
 from ray_asyncdag.compiler.passes import finish_plan, read_dag
@@ -29,7 +28,6 @@ def start_graph(dag: DAGNode, options: Options) -> LiveGraph:
         raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")
     codec.set_up()
     forking.guard()
-    _native.refresh_classes()
     own_seat = bindings.seats_by_actor_id.get(actors.own_actor_id() or "")
     if own_seat is not None:
         _prepare_own_actor(bindings.actors[own_seat])

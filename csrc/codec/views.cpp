@@ -1,0 +1,77 @@
+// The mappings of blocks that users' arrays point into.
+//
+// VIEW: a process may write through any view, whatever the array's flags say. So a view is shared
+// only while nobody else can reach its block, and is otherwise private. A block is sent on only
+// after its sender has dropped the shared view, or that view has become private.
+#include "codec/memory.h"
+
+namespace asyncdag {
+
+namespace {
+
+// Each takes up to five of the 65,530 mappings that Linux allows a process by default.
+constexpr std::size_t kMostAliases = 4096;
+
+std::uint64_t spare_key(BlockId block, bool is_private) {
+  return std::uint64_t{block} * 2 + is_private;
+}
+
+}  // namespace
+
+nb::object Memory::lend(std::size_t size) {
+  const nb::object lease = allocate(size, Claim::kSpare);
+  nb::object loan = lease ? view(Lease::of(lease), /*is_alone=*/true, /*writable=*/true) : lease;
+  return loan ? loan : nb::none();
+}
+
+bool Memory::is_sole_holder(const Lease& lease) {
+  return lease.ob_base.ob_refcnt == 1 && arena().block(lease.block).leases.load() == 1;
+}
+
+nb::object Memory::view(const Lease& lease, bool is_alone, bool writable) {
+  std::unique_ptr<Alias> alias = has_left_ ? nullptr : alias_of(lease.block, !is_alone);
+  if (!alias) return {};
+  arena().add_leases(lease.block, 1);
+  return new_lease(lease.block, writable, std::move(alias));
+}
+
+std::unique_ptr<Alias> Memory::alias_of(BlockId block, bool is_private) {
+  if (const auto spare = spare_aliases_.find(spare_key(block, is_private));
+      spare != spare_aliases_.end()) {
+    std::unique_ptr<Alias> alias = std::move(spare.value());
+    return spare_aliases_.erase_fast(spare), std::move(alias);
+  }
+  if (Alias::count() >= kMostAliases) {
+    for (Memory* memory : all()) {
+      if (!memory->spare_aliases_.empty()) memory->spare_aliases_.clear();
+    }
+  }
+  return Alias::count() < kMostAliases ? Alias::map(arena().range_of(block), is_private) : nullptr;
+}
+
+nb::object Memory::freeze(Lease& view, std::size_t size) {
+  Alias& alias = *view.alias;
+  if (has_left_) return {};
+  if (alias.is_private()) {
+    if (!alias.is_unwritten(view.size, page_map_)) return {};
+  } else if (!is_sole_holder(view)) {
+    if (size < Alias::kSmallestMoved) return {};
+    alias.make_private();
+    if (!alias.is_private()) return {};
+  }
+  arena().add_leases(view.block, 1);
+  return accept(view.block);
+}
+
+void Memory::make_views_private() {
+  for (const auto& [data, view] : views_) view->alias->make_private();
+}
+
+void Memory::keep_spare(Lease& view) {
+  std::unique_ptr<Alias> alias = std::move(view.alias);
+  if (has_left_ || !(alias->recycle() || alias->is_unwritten(view.size, page_map_))) return;
+  const std::uint64_t key = spare_key(view.block, alias->is_private());
+  spare_aliases_[key] = std::move(alias);
+}
+
+}  // namespace asyncdag
