@@ -1,10 +1,13 @@
 """The `ray-asyncdag` command."""
 
 import argparse
+import importlib.util
 import os
 import runpy
 import signal
 import sys
+from multiprocessing import spawn
+from typing import Any
 
 import ray_asyncdag
 
@@ -20,7 +23,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="ray-asyncdag")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run an unchanged Ray script on this engine")
-    run.add_argument("script", help="the Python file to run")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module instead")
+    run.add_argument("script", help="the Python file to run, or with -m the module")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     wait = commands.add_parser(
         "wait",
@@ -39,11 +43,11 @@ def main() -> None:
     parsed = parser.parse_args()
     if parsed.command == "wait":
         _wait(parsed)
-    elif not os.path.exists(parsed.script):
+    elif not parsed.is_module and not os.path.exists(parsed.script):
         run.error(f"no such script: {parsed.script}")
     else:
         # Taken from argv, because argparse drops a leading "--".
-        _run_script(sys.argv[sys.argv.index(parsed.script, 2) :])
+        _run_script(sys.argv[sys.argv.index(parsed.script, 2) :], parsed.is_module)
 
 
 def _wait(parsed: argparse.Namespace) -> None:
@@ -58,9 +62,26 @@ def _wait(parsed: argparse.Namespace) -> None:
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
 
 
-def _run_script(argv: list[str]) -> None:
-    """As `python SCRIPT ARGUMENTS...` would."""
-    ray_asyncdag.install()
+def _run_script(argv: list[str], is_module: bool) -> None:
+    """As `python SCRIPT ARGUMENTS...` or `python -m MODULE ARGUMENTS...` would."""
+    _install_with_children()
     sys.argv = argv
-    sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
-    runpy.run_path(argv[0], run_name="__main__")
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[0]))
+    if not is_module:
+        runpy.run_path(argv[0], run_name="__main__")
+    elif importlib.util.find_spec(argv[0].partition(".")[0]) is None:
+        sys.exit(f"ray-asyncdag run: no such module: {argv[0]}")
+    else:
+        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+
+
+class _InstallsWhenLoaded:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install_with_children, ()
+
+
+def _install_with_children() -> None:
+    """A child that `multiprocessing` spawns loads this data before it imports the script."""
+    ray_asyncdag.install()
+    prepare = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {**prepare(name), __name__: _InstallsWhenLoaded()}

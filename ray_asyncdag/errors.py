@@ -65,4 +65,7 @@ def rebuild(kind: type[_Error], args: tuple[object, ...], state: dict[str, objec
 
 def fresh_copy(error: _Error) -> _Error:
     """Raising one object many times would chain its tracebacks and keep their frames alive."""
-    return rebuild(type(error), error.args, vars(error))
+    copy = rebuild(type(error), error.args, vars(error))
+    if error.__cause__ is not None:
+        copy.__cause__ = error.__cause__
+    return copy

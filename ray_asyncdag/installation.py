@@ -16,7 +16,7 @@ def install() -> None:
     actors created from then on.
     """
     if not patches.are_applied():
-        patches.apply(graph.compile, _extend_wait, registry.before_plain_call)
+        patches.apply(graph.compile, _extend_wait, registry.before_plain_call, registry.around_kill)
 
 
 def uninstall() -> None:

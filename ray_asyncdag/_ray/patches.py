@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ray
@@ -30,6 +31,7 @@ def apply(
     compile_graph: Function,
     extend_wait: Callable[[Function], Function],
     before_plain_call: Callable[[Any], None],
+    around_kill: Callable[[Any], AbstractContextManager[None]],
 ) -> None:
     def wrap_plain_call(call: Function) -> Function:
         @functools.wraps(call)
@@ -39,10 +41,19 @@ def apply(
 
         return plain_call
 
+    def wrap_kill(kill: Function) -> Function:
+        @functools.wraps(kill)
+        def kill_actor(actor: Any, **options: Any) -> Any:
+            with around_kill(actor) if isinstance(actor, ray.actor.ActorHandle) else nullcontext():
+                return kill(actor, **options)
+
+        return kill_actor
+
     worker_module = private(ray, "_private.worker")
     patches: list[tuple[object, str, Callable[[Function], Function]]] = [
         (ray.dag.DAGNode, "experimental_compile", lambda _: compile_graph),
         (ray, "wait", extend_wait),
+        (ray, "kill", wrap_kill),
         (ray.actor.ActorHandle, "_actor_method_call", wrap_plain_call),
         (worker_module, "connect", _hooking_the_job),
         (worker_module, "upload_worker_process_setup_hook_if_needed", _hooking_last),

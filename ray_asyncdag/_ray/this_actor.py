@@ -1,11 +1,14 @@
 """Reaches into the Ray actor that this process hosts."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 import ray
@@ -53,26 +56,69 @@ def _is_tracing_wrapper(function: object) -> bool:
     return inspect.isfunction(function) and function.__code__.co_name == "_resume_span"
 
 
-def wrap_plain_calls(wrap_method: Wrap, wrap_ray_call: Wrap) -> None:
-    """Wrap each of the user's methods, and `__ray_call__`, for calls that come through Ray.
+def _is_users(method_name: str) -> bool:
+    return not method_name.startswith(("__ray_", "__init__"))
 
-    Ray caches its executors after their first call, so the change is made in their closures.
+
+def surround_plain_calls(scope: Callable[[], AbstractContextManager[object]]) -> None:
+    """Enter a scope for each later call of a user's method that comes through Ray.
+
+    It lasts from before the arguments are decoded until the result has been stored. So does the
+    process title that Ray sets, and this hooks into that.
     """
+    module = private(ray, "_private.worker")
+    with_title = private(module, "_changeproctitle")
+
+    @contextlib.contextmanager
+    def around(*titles: str) -> Iterator[None]:
+        name = global_worker().current_task_function_name.rpartition(".")[2]
+        with with_title(*titles), scope() if _is_users(name) else contextlib.nullcontext():
+            yield
+
+    module._changeproctitle = around
+
+
+def call_id() -> object:
+    """The same in that scope and in the method, also on an async actor."""
+    return global_worker().current_task_id
+
+
+def wrap_users_methods(wrap: Wrap) -> None:
+    _wrap_methods(wrap, _is_users)
+
+
+def wrap_ray_call(wrap: Wrap) -> None:
+    _wrap_methods(wrap, "__ray_call__".__eq__)
+
+
+def _wrap_methods(wrap: Wrap, is_chosen: Callable[[str], bool]) -> None:
+    """Ray caches its executors after their first call, so the change is made in their closures."""
     table = private(global_worker(), "function_actor_manager._function_execution_info")
     for entry in list(table.values()):
-        name, executor = entry.function_name, entry.function
-        is_rays_own = name.startswith(("__ray_", "__init__")) and name != "__ray_call__"
-        if executor.__name__ != "actor_method_executor" or is_rays_own:
+        executor = entry.function
+        if executor.__name__ != "actor_method_executor" or not is_chosen(entry.function_name):
             continue
-        wrap = wrap_ray_call if name == "__ray_call__" else wrap_method
         cell = executor.__closure__[executor.__code__.co_freevars.index("method")]
         method = cell.cell_contents
         # Ray tells a classmethod by its being bound, and then passes no instance.
-        if isinstance(method, types.MethodType):
-            wrapped = functools.wraps(method.__func__)(wrap(method.__func__))
-            cell.cell_contents = types.MethodType(wrapped, method.__self__)
-        else:
-            cell.cell_contents = functools.wraps(method)(wrap(method))
+        is_bound = isinstance(method, types.MethodType)
+        function = method.__func__ if is_bound else method
+        wrapped = functools.wraps(function)(wrap(function))
+        cell.cell_contents = executor.method = (
+            types.MethodType(wrapped, method.__self__) if is_bound else wrapped
+        )
+
+
+def watch_streamed_items(on_item: Callable[["Future[Any]"], None]) -> None:
+    """Tell when Ray starts to store an async generator's item, with a future for the end."""
+    executor = private(global_worker(), "core_worker.get_event_loop_executor")()
+    submit = executor.submit
+
+    def submit_and_tell(*args: Any) -> "Future[Any]":
+        on_item(storing := submit(*args))
+        return storing  # type: ignore[no-any-return]
+
+    executor.submit = submit_and_tell
 
 
 def is_exit_request(error: BaseException) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 # Strangers can neither hold a place for long nor use up the process's descriptors.
 _GREETING_SECONDS = 30
 _MOST_GREETINGS = 512
+# Accepting fails while the process has no descriptor to spare.
+_MOST_TRIES, _RETRY_SECONDS = 50, 0.01
 
 
 class Acceptor(abc.ABC):
@@ -19,6 +21,7 @@ class Acceptor(abc.ABC):
         self._listener = listener
         self._greetings: dict[asyncio.Task[None], None] = {}
         self._has_guest = asyncio.Event()
+        self._failure: OSError | None = None
         self._accepting = asyncio.create_task(self._accept())
 
     @abc.abstractmethod
@@ -27,13 +30,26 @@ class Acceptor(abc.ABC):
     ) -> tuple[int, socket.socket]:
         """Gives the guest's name and connection, or raises OSError, and then `cleanup` runs."""
 
+    async def _next_connection(self) -> socket.socket:
+        for _ in range(_MOST_TRIES):
+            with contextlib.suppress(OSError):
+                return (await asyncio.get_running_loop().sock_accept(self._listener))[0]
+            await asyncio.sleep(_RETRY_SECONDS)
+            # A guest that has had this long to prove itself is probably a stranger.
+            if self._greetings:
+                next(iter(self._greetings)).cancel()
+        return (await asyncio.get_running_loop().sock_accept(self._listener))[0]
+
     async def _accept(self) -> None:
         while True:
             try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:
-                await asyncio.sleep(0.01)
-                continue
+                connection = await self._next_connection()
+            except OSError as error:
+                # Closing it turns away the guests that are waiting.
+                self._failure = error
+                self._listener.close()
+                self._has_guest.set()
+                return
             if len(self._greetings) >= _MOST_GREETINGS:
                 next(iter(self._greetings)).cancel()
             greeting = asyncio.create_task(self._greet(connection))
@@ -51,9 +67,14 @@ class Acceptor(abc.ABC):
             cleanup.pop_all()
             self._has_guest.set()
 
+    def raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
     async def until_admitted(self, names: Iterable[int]) -> None:
         for name in names:
             while name not in self.connections:
+                self.raise_if_failed()
                 self._has_guest.clear()
                 await self._has_guest.wait()
 

@@ -41,7 +41,15 @@ def new_file(name: str) -> BinaryIO:
 
 def new_region() -> BinaryIO:
     file = new_file("ray_asyncdag")
-    file.truncate(_native.FILE_BYTES)
+    try:
+        file.truncate(_native.FILE_BYTES)
+    except OSError as error:
+        file.close()
+        raise OSError(
+            error.errno,
+            f"{error.strerror}: a graph's memory is a sparse file of 256 TiB, of which only the "
+            "pages in use are real. Start the driver and Ray with `ulimit -f unlimited`",
+        ) from None
     return file
 
 
@@ -125,7 +133,7 @@ def visit(address: Address, seat: int, count: int) -> Iterator[tuple[socket.sock
         connection.settimeout(_HANDOVER_SECONDS)
         connection.sendall(_GREETING.pack(address.guest_secret, seat))
         if not hmac.compare_digest(connection.recv(_SECRET_BYTES), address.host_secret):
-            raise ConnectionError("the graph's driver has gone")
+            raise ConnectionError("the graph's driver has gone, or it has run out of descriptors")
         while len(descriptors) < count:
             _, batch, flags, _ = socket.recv_fds(connection, 1, _DESCRIPTORS_AT_ONCE)
             descriptors += batch

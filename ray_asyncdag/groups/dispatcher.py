@@ -1,20 +1,32 @@
 """A pool's state: its replicas and its backlog.
 
-There is no thread of its own. Whoever changes the state, a submitter or a finished request's
-callback, then sends what can be sent, with the lock released.
+A caller sends only its own request, and only if a replica can take it at once. All the rest
+happens on the watcher's thread, where no Ctrl-C can come between two steps.
 """
 
-import copy
-import functools
+import asyncio
 import threading
 import time
+import weakref
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ray.exceptions import ActorDiedError, RayTaskError
 
 from ray_asyncdag.errors import BacklogFullError, GraphClosedError, NoReplicaError
+from ray_asyncdag.groups.requests import Call, Replica, Request
+from ray_asyncdag.runtime import callbacks
+from ray_asyncdag.runtime.background import call_on, watcher
+from ray_asyncdag.runtime.driver import submitting
+from ray_asyncdag.runtime.futures import Future
 
-_IMMUTABLE = {type(None), bool, int, float, str, bytes}
+# Nothing tells the pool when a replica has restarted, or has room again in a graph that it shares.
+_READY_CHECK_SECONDS = 0.005
+_CALLBACK_CHECK_SECONDS = 0.001
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -36,93 +48,138 @@ class PoolStats:
     finished: tuple[int, ...]
 
 
-@dataclass(slots=True)
-class Request:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    future: Any
-    arrival: float = field(default_factory=time.monotonic)
-    has_started: bool = False
-    retries: int = 0
-
-    def capture(self) -> None:
-        """For a request that may be sent after the caller has gone on to change its arguments."""
-        if self.kwargs or not _IMMUTABLE.issuperset(map(type, self.args)):
-            self.args, self.kwargs = copy.deepcopy((self.args, self.kwargs))
-
-
-@dataclass(eq=False)
-class Replica:
-    given: Any
-    graph: Any
-    is_ours: bool
-    calls: int = 0
-    in_flight: int = 0
-    finished: int = 0
-    last_used: int = 0
-
-
 class Dispatcher:
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+        self.unfinished_callbacks: set[object] = set()
+        self._limits, self._is_batched = limits, limits.batch_size is not None
         self._lock = threading.RLock()
-        self._is_quieter = threading.Condition(self._lock)
-        self._waiters = 0
         self._replicas: list[Replica] = []
+        # Those that get no more requests, but still have some.
+        self._leaving: list[Replica] = []
         self._backlog: deque[Request] = deque()
-        self._sent = self._retried = self._lost = self._calls = 0
-        self._timer: threading.Timer | None = None
-        self._is_closed = False
+        self._callers_calls: deque[Call] = deque()
+        self._sent = self._retried = self._lost = 0
+        self._is_closed = self._is_due = False
+        self._is_drained: Future[None] = Future()
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        is_over = self._is_over = asyncio.Event()
+        self._loop = watcher.spawn(_until(is_over))
+        weakref.finalize(self, call_on, self._loop, is_over.set).atexit = False
 
     @property
     def capacity(self) -> int:
         return max(len(self._replicas), 1) * self._limits.in_flight * (self._limits.batch_size or 1)
 
     def add(self, replica: Replica) -> None:
-        with self._lock:
-            is_known = any(known.given == replica.given for known in self._replicas)
-            if is_accepted := not (is_known or self._is_closed):
-                self._replicas.append(replica)
-        if not is_accepted:
-            _dismiss(replica)
-            raise ValueError(
-                "That replica is in the pool already." if is_known else "The pool is closed."
-            )
-        self._dispatch()
+        def admit() -> None:
+            if self._is_closed:
+                raise ValueError("The pool is closed.")
+            if any(known.given == replica.given for known in self._replicas):
+                raise ValueError("That replica is in the pool already.")
+            self._replicas.append(replica)
+
+        try:
+            self._change(admit)
+        except ValueError:
+            replica.dismiss()
+            raise
 
     def remove(self, given: Any) -> None:
-        with self._lock:
+        def take_out() -> Replica:
             replica = next((known for known in self._replicas if known.given == given), None)
             if replica is None:
                 raise ValueError("That replica is not in the pool. It may have died.")
-            self._replicas.remove(replica)
-        self._dispatch()
-        self._wait_until(lambda: replica.calls == 0)
-        _dismiss(replica)
+            self._retire(replica)
+            return replica
+
+        replica = self._change(take_out)
+        replica.is_drained.result()
+        replica.dismiss()
+
+    def close(self, cancel_waiting: bool) -> None:
+        def stop_taking() -> list[Request]:
+            self._is_closed = True
+            return [request for request in self._backlog if not request.has_started]
+
+        for request in self._change(stop_taking):
+            if cancel_waiting:
+                request.future.cancel()
+        self._is_drained.result()
+        while self.unfinished_callbacks and not callbacks.is_current():
+            time.sleep(_CALLBACK_CHECK_SECONDS)
+        for replica in self._replicas:
+            replica.dismiss()
+        self._replicas = []
+        call_on(self._loop, self._is_over.set)
+
+    def _retire(self, replica: Replica) -> None:
+        others = [known for known in self._replicas if known is not replica]
+        self._replicas, self._leaving = others, [*self._leaving, replica]
 
     def submit(self, request: Request, counts_as_backlog: bool) -> None:
-        limits = self._limits
-        if limits.batch_size and (len(request.args) != 1 or request.kwargs):
+        args, kwargs = request.arguments
+        if self._is_batched and (len(args) != 1 or kwargs):
             raise TypeError("With max_batch_size, a request must be exactly one positional value.")
+        call = Call([request])
+        try:
+            if not self._send_at_once(call):
+                self._enqueue(request, counts_as_backlog)
+            self._hand_over(call)
+        except BaseException:
+            # Ctrl-C may have come between any two steps.
+            self._is_due = False
+            self._hand_over(call)
+            raise
+
+    def _send_at_once(self, call: Call) -> bool:
         with self._lock:
             self._check_open()
-            replica = (
-                None if self._backlog or limits.batch_size or limits.retries else self._least_busy()
-            )
-            if replica is not None:
-                request.future.set_running_or_notify_cancel()
-                request.has_started = True
-                self._reserve(replica, 1)
-        if replica is not None:
-            self._send(replica, [request], is_captured=False)
-        else:
+            must_wait = self._backlog or self._is_batched or self._limits.retries
+            if must_wait or (replica := self._least_busy()) is None:
+                return False
+            self._reserve(call, replica)
+        (request,) = call.batch
+        try:
+            outcome = replica.graph._submit(*call.arguments(False), False)
+        except Exception as error:
+            request.future.set_exception(error)
+            return True
+        if isinstance(outcome, int):
+            return False
+        request.future.set_running_or_notify_cancel()
+        call.execution = outcome
+        return True
+
+    def _enqueue(self, request: Request, counts_as_backlog: bool) -> None:
+        try:
             request.capture()
+        except Exception as error:
+            request.future.set_exception(error)
+            return
+        with self._lock:
+            self._check_open()
+            if counts_as_backlog and self._limits.backlog is not None:
+                self._check_backlog(self._limits.backlog)
+            self._backlog.append(request)
+
+    def _hand_over(self, call: Call) -> None:
+        if hasattr(call, "replica"):
+            self._callers_calls.append(call)
+        if not self._is_due:
+            self._is_due = True
+            call_on(self._loop, self._tend)
+
+    def _change(self, change: Callable[[], _Result]) -> _Result:
+        """The watcher looks at the state afterwards, even if Ctrl-C has cut the change short."""
+        try:
             with self._lock:
-                self._check_open()
-                if counts_as_backlog and limits.backlog is not None:
-                    self._check_backlog(limits.backlog)
-                self._backlog.append(request)
-        self._dispatch()
+                result = change()
+            call_on(self._loop, self._tend)
+        except BaseException:
+            call_on(self._loop, self._tend)
+            raise
+        return result
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -132,12 +189,13 @@ class Dispatcher:
 
     def _check_backlog(self, limit: int) -> None:
         # Requests that wait only for their batch to fill are no sign of overload.
-        free = sum(self._limits.in_flight - replica.calls for replica in self._replicas)
+        ready = filter(Replica.is_ready, self._replicas)
+        free = sum(self._limits.in_flight - len(replica.calls) for replica in ready)
         room = limit + free * (self._limits.batch_size or 1)
         if len(self._backlog) >= room:
             for cancelled in [request for request in self._backlog if request.future.cancelled()]:
-                cancelled.future.set_running_or_notify_cancel()
                 self._backlog.remove(cancelled)
+                cancelled.future.set_running_or_notify_cancel()
         if len(self._backlog) >= room:
             raise BacklogFullError(
                 f"All replicas are busy and {limit} requests are waiting, which is max_backlog. "
@@ -145,148 +203,16 @@ class Dispatcher:
             )
 
     def _least_busy(self) -> Replica | None:
-        best = None
+        best, least = None, (self._limits.in_flight, 0)
         for replica in self._replicas:
-            if replica.calls < self._limits.in_flight and (
-                best is None or (replica.calls, replica.last_used) < (best.calls, best.last_used)
-            ):
-                best = replica
+            if (load := (len(replica.calls), replica.last_used)) < least and replica.is_ready():
+                best, least = replica, load
         return best
 
-    def _reserve(self, replica: Replica, requests: int) -> None:
+    def _reserve(self, call: Call, replica: Replica) -> None:
         self._sent += 1
-        self._calls += 1
-        replica.calls += 1
-        replica.in_flight += requests
-        replica.last_used = self._sent
-
-    def _dispatch(self) -> None:
-        while self._backlog:
-            with self._lock:
-                replica = self._least_busy()
-                if replica is None and self._replicas:
-                    return
-                batch = self._next_batch(is_urgent=replica is None)
-                if replica is not None and batch:
-                    self._reserve(replica, len(batch))
-                elif self._waiters:
-                    self._is_quieter.notify_all()
-            if not batch:
-                return
-            if replica is None:
-                for request in batch:
-                    request.future.set_exception(_no_replica())
-            else:
-                self._send(replica, batch, is_captured=True)
-
-    def _next_batch(self, is_urgent: bool) -> list[Request]:
-        size = self._limits.batch_size or 1
-        if 0 < len(self._backlog) < size and not (is_urgent or self._is_closed):
-            wait = self._backlog[0].arrival + self._limits.batch_wait - time.monotonic()
-            if wait > 0:
-                self._dispatch_in(wait)
-                return []
-        batch: list[Request] = []
-        while self._backlog and len(batch) < size:
-            request = self._backlog.popleft()
-            if request.has_started or request.future.set_running_or_notify_cancel():
-                request.has_started = True
-                batch.append(request)
-        return batch
-
-    def _dispatch_in(self, seconds: float) -> None:
-        def fire() -> None:
-            self._timer = None
-            self._dispatch()
-
-        if self._timer is None:
-            self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), fire)
-            self._timer.daemon = True
-            self._timer.start()
-
-    def _send(self, replica: Replica, batch: list[Request], is_captured: bool) -> None:
-        args, kwargs = batch[0].args, batch[0].kwargs
-        if self._limits.batch_size:
-            args, kwargs = ([request.args[0] for request in batch],), {}
-        on_done = functools.partial(self._on_done, replica, batch)
-        try:
-            if replica.is_ours:
-                replica.graph.submit_with_callback(on_done, (args, kwargs))
-            else:
-                replica.graph.submit_with_callback(on_done, *args, **kwargs)
-        except BaseException as error:
-            # It never ran, so another replica can take it whatever the limit on retries.
-            is_gone = isinstance(error, GraphClosedError)
-            if is_gone and not is_captured:
-                batch[0].capture()
-            self._finish(replica, batch, again=batch if is_gone else [])
-            for request in () if is_gone else batch:
-                request.future.set_exception(error)
-            self._note_settled()
-            if not isinstance(error, Exception):
-                raise
-
-    def _on_done(
-        self, replica: Replica, batch: list[Request], value: Any, error: Exception | None
-    ) -> None:
-        results: Any = None
-        if error is None:
-            try:
-                results = self._split(value, len(batch))
-            except Exception as caught:
-                error = caught
-        again = []
-        if results is None and replica.graph.is_teardown and not hasattr(error, "cause"):
-            again = [request for request in batch if request.retries < self._limits.retries]
-            for request in again:
-                request.retries += 1
-        self._finish(replica, batch, again)
-        self._dispatch()
-        for index, request in enumerate(batch):
-            if results is not None:
-                request.future.set_result(results[index])
-            elif not any(request is retried for retried in again):
-                request.future.set_exception(error)
-        self._note_settled()
-
-    def _note_settled(self) -> None:
-        with self._lock:
-            self._calls -= 1
-            if self._waiters:
-                self._is_quieter.notify_all()
-
-    def _split(self, result: Any, count: int) -> Any:
-        if not self._limits.batch_size:
-            return [result]
-        if (
-            isinstance(result, str | bytes | dict)
-            or not hasattr(result, "__getitem__")
-            or len(result) != count
-        ):
-            raise ValueError(
-                f"A replica was given a batch of {count} requests, and must return a list of "
-                f"{count} results, not this {type(result).__name__}."
-            )
-        return result
-
-    def _finish(self, replica: Replica, batch: list[Request], again: list[Request]) -> None:
-        with self._lock:
-            replica.calls -= 1
-            replica.in_flight -= len(batch)
-            replica.finished += len(batch) - len(again)
-            self._retried += len(again)
-            self._backlog.extendleft(reversed(again))
-            if replica.graph.is_teardown and replica in self._replicas:
-                self._replicas.remove(replica)
-                self._lost += 1
-
-    def _wait_until(self, holds: Any) -> None:
-        with self._lock:
-            self._waiters += 1
-            try:
-                self._is_quieter.wait_for(holds)
-            finally:
-                self._waiters -= 1
+        call.replica, replica.last_used = replica, self._sent
+        replica.calls.add(call)
 
     def stats(self) -> PoolStats:
         with self._lock:
@@ -294,29 +220,166 @@ class Dispatcher:
                 backlog=sum(not request.future.cancelled() for request in self._backlog),
                 retried=self._retried,
                 lost_replicas=self._lost,
-                in_flight=tuple(replica.in_flight for replica in self._replicas),
+                in_flight=tuple(sum(len(c.batch) for c in each.calls) for each in self._replicas),
                 finished=tuple(replica.finished for replica in self._replicas),
             )
 
-    def close(self, cancel_waiting: bool) -> None:
-        with self._lock:
-            self._is_closed = True
-            waiting = [request for request in self._backlog if not request.has_started]
-        for request in waiting if cancel_waiting else ():
-            request.future.cancel()
+    # From here on, everything runs on the watcher's thread.
+
+    def _tend(self) -> None:
+        self._is_due = False
+        while self._callers_calls:
+            call = self._callers_calls.popleft()
+            if call.execution is None:
+                self._release(call, again=[], finished=0)
+            else:
+                self._watch(call)
         self._dispatch()
-        self._wait_until(lambda: not self._backlog and not self._calls)
+        self._tell_who_waits()
+
+    def _dispatch(self) -> None:
+        while self._backlog:
+            with self._lock:
+                replica = self._least_busy()
+                if replica is None and self._replicas:
+                    if any(len(each.calls) < self._limits.in_flight for each in self._replicas):
+                        self._tend_in(_READY_CHECK_SECONDS)
+                    return
+                call = Call(self._next_batch(is_urgent=replica is None))
+                if not call.batch:
+                    return
+                if replica is not None:
+                    self._reserve(call, replica)
+            if replica is None:
+                _fail(call.batch, _no_replica())
+            elif not self._send(call):
+                self._tend_in(_READY_CHECK_SECONDS)
+                return
+
+    def _next_batch(self, is_urgent: bool) -> list[Request]:
+        backlog, size = self._backlog, self._limits.batch_size or 1
+        if backlog and backlog[0].goes_alone:
+            return [backlog.popleft()]
+        if 0 < len(backlog) < size and not (is_urgent or self._is_closed):
+            wait = backlog[0].arrival + self._limits.batch_wait - time.monotonic()
+            if wait > 0:
+                self._tend_in(wait)
+                return []
+        batch: list[Request] = []
+        while backlog and len(batch) < size:
+            request = backlog.popleft()
+            if request.has_started or request.future.set_running_or_notify_cancel():
+                request.has_started = True
+                batch.append(request)
+        return batch
+
+    def _tend_in(self, seconds: float) -> None:
+        when, timer = self._loop.time() + min(seconds, threading.TIMEOUT_MAX), self._timer
+        if timer is None or when < timer.when():
+            if timer is not None:
+                timer.cancel()
+            self._timer = self._loop.call_at(when, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._tend()
+
+    def _send(self, call: Call) -> bool:
+        """False if the replica turned out not to be ready."""
+        graph = call.replica.graph
+        try:
+            graph._live.raise_if_closed()
+            arguments = call.arguments(self._is_batched)
+            outcome = graph._submit(*arguments, False)
+        except Exception as error:
+            self._on_refused(call, error)
+            return True
+        if not isinstance(outcome, int):
+            call.execution = outcome
+            self._watch(call)
+        elif outcome:
+            task = asyncio.create_task(self._send_when_it_fits(call, *arguments))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        else:
+            self._release(call, again=call.batch, finished=0)
+        return bool(outcome)
+
+    async def _send_when_it_fits(self, call: Call, args: Any, kwargs: Any) -> None:
+        try:
+            call.execution = await submitting.submit_async(call.replica.graph._live, args, kwargs)
+        except Exception as error:
+            self._on_refused(call, error)
+            self._tend()
+        else:
+            self._watch(call)
+
+    def _on_refused(self, call: Call, error: Exception) -> None:
+        """None of its requests has run, so they can be sent again whatever the limit on retries."""
+        is_gone = call.replica.graph.is_teardown
+        if is_gone or len(call.batch) > 1:
+            # Each goes by itself, so that only the one that is at fault fails.
+            for request in () if is_gone else call.batch:
+                request.goes_alone = True
+            self._release(call, again=call.batch, finished=0)
+        else:
+            self._release(call, again=[], finished=1)
+            _fail(call.batch, error)
+
+    def _watch(self, call: Call) -> None:
+        if not call.is_watched:
+            call.is_watched = True
+            call.replica.graph._background_watch.when_done(call, self._on_done)
+
+    def _on_done(self, call: Call) -> None:
+        results, error = call.outcome(self._is_batched)
+        again = []
+        has_ended = isinstance(error, ActorDiedError | GraphClosedError)
+        if has_ended and not isinstance(error, RayTaskError):
+            again = [request for request in call.batch if request.retries < self._limits.retries]
+            for request in again:
+                request.retries += 1
+            self._retried += len(again)
+        self._release(call, again, finished=len(call.batch) - len(again))
+        self._dispatch()
+        if error is None:
+            for request, result in zip(call.batch, results, strict=True):
+                request.future.set_result(result)
+        else:
+            _fail([request for request in call.batch if request not in again], error)
+        self._tell_who_waits()
+
+    def _release(self, call: Call, again: list[Request], finished: int) -> None:
+        replica = call.replica
         with self._lock:
-            replicas, self._replicas = self._replicas, []
-        if self._timer is not None:
-            self._timer.cancel()
-        for replica in replicas:
-            _dismiss(replica)
+            replica.calls.discard(call)
+            replica.finished += finished
+            self._backlog.extendleft(reversed(again))
+            if replica.graph.is_teardown and replica in self._replicas:
+                self._retire(replica)
+                self._lost += 1
+
+    def _tell_who_waits(self) -> None:
+        if not (self._leaving or self._is_closed):
+            return
+        with self._lock:
+            drained = [replica.is_drained for replica in self._leaving if not replica.calls]
+            self._leaving = [replica for replica in self._leaving if replica.calls]
+            is_busy = self._backlog or self._leaving or any(each.calls for each in self._replicas)
+            if self._is_closed and not is_busy:
+                drained.append(self._is_drained)
+        for future in drained:
+            if not future.done():
+                future.set_result(None)
 
 
-def _dismiss(replica: Replica) -> None:
-    if replica.is_ours:
-        replica.graph.teardown()
+async def _until(event: asyncio.Event) -> None:
+    await event.wait()
+
+
+def _fail(requests: list[Request], error: Exception) -> None:
+    for request in requests:
+        request.future.set_exception(error)
 
 
 def _no_replica() -> NoReplicaError:

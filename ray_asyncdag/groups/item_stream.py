@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ray_asyncdag.groups.dispatcher import Dispatcher, Request
+from ray_asyncdag.groups.dispatcher import Dispatcher
+from ray_asyncdag.groups.requests import Request
 
 END = object()
 # Finished results that are kept in order while an earlier one is still running.
@@ -63,7 +64,7 @@ class ItemStream:
         try:
             self._has_more = (item := next_item()) is not END
             if self._has_more:
-                self._dispatcher.submit(Request((item,), {}, Item(self, self._fed)), False)
+                self._dispatcher.submit(Request(((item,), {}), Item(self, self._fed)), False)
                 self._fed += 1
                 self._unfinished += 1
         except Exception as error:

@@ -12,10 +12,12 @@ from ray.dag import InputNode
 
 import ray_asyncdag
 from ray_asyncdag.checks import whole_number
-from ray_asyncdag.groups.dispatcher import Dispatcher, Limits, PoolStats, Replica, Request
+from ray_asyncdag.groups.dispatcher import Dispatcher, Limits, PoolStats
 from ray_asyncdag.groups.item_stream import END, Item, ItemStream
+from ray_asyncdag.groups.requests import Replica, Request
 from ray_asyncdag.progress import counter
 from ray_asyncdag.runtime.background import call_on
+from ray_asyncdag.runtime.futures import Future, UsersFuture
 
 
 def _call_method(name: str, instance: object, call: tuple[Any, Any]) -> Any:
@@ -87,13 +89,16 @@ class ReplicaPool:
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
         """Never blocks. A future that is cancelled before its request is sent never runs."""
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        self._dispatcher.submit(Request(args, kwargs, future), counts_as_backlog=True)
+        future = UsersFuture()
+        future.unfinished = self._dispatcher.unfinished_callbacks
+        self._dispatcher.submit(Request((args, kwargs), future), counts_as_backlog=True)
         return future
 
     async def submit_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns the result. Cancelling it has the same effect as for `submit`."""
-        return await asyncio.wrap_future(self.submit(*args, **kwargs))
+        future: Future[Any] = Future()
+        self._dispatcher.submit(Request((args, kwargs), future), counts_as_backlog=True)
+        return await asyncio.wrap_future(future)
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, progress: bool = False

@@ -1,10 +1,11 @@
 """Threads that do a graph's slow work off the hot path, and exist only while there is some."""
 
 import asyncio
-import concurrent.futures
 import contextvars
 import logging
+import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -23,23 +24,32 @@ class BackgroundLoop:
     def forget_thread(self) -> None:
         self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._coroutines = 0
+        self._due: deque[Coroutine[Any, Any, None]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.AbstractEventLoop:
         """Returns the loop, which runs at least until the coroutine ends."""
         with self._lock:
             if self._loop is None:
-                loop = asyncio.SelectorEventLoop()
+                loop: asyncio.AbstractEventLoop = asyncio.SelectorEventLoop()
+                # If Ctrl-C comes before the coroutine is due, this ends the thread.
+                loop.call_soon(self._tend, loop, context=contextvars.Context())
                 threading.Thread(target=_run, args=(loop,), name=self._name, daemon=True).start()
                 self._loop = loop
-            self._coroutines += 1
-            self._loop.call_soon_threadsafe(self._start, coroutine, context=contextvars.Context())
-            return self._loop
+            loop = self._loop
+
+            def start() -> None:
+                if coroutine not in self._due:
+                    self._due.append(coroutine)
+                loop.call_soon_threadsafe(self._tend, loop, context=contextvars.Context())
+
+            finish_despite_interrupt(start)
+            return loop
 
     def run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
         """Waits for the coroutine, and cancels it if that wait is interrupted."""
-        outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+        # Unlike a Future, this has no lock that Ctrl-C could leave taken.
+        outcome: queue.SimpleQueue[asyncio.Task[_Result]] = queue.SimpleQueue()
         is_over = asyncio.Event()
 
         async def run_to_outcome() -> None:
@@ -47,35 +57,33 @@ class BackgroundLoop:
             task.add_done_callback(lambda _: is_over.set())
             await is_over.wait()
             await cancel_all([task])
-            if not task.cancelled():
-                if error := task.exception():
-                    outcome.set_exception(error)
-                else:
-                    outcome.set_result(task.result())
+            outcome.put(task)
 
         loop = self.spawn(run_to_outcome())
         try:
-            return outcome.result()
+            return outcome.get().result()
         finally:
             call_on(loop, is_over.set)
 
     def is_current(self) -> bool:
         return threading.current_thread().name == self._name
 
-    def _start(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._finish)
+    def _tend(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._lock:
+            while loop is self._loop and self._due:
+                task = asyncio.create_task(self._due.popleft())
+                self._tasks.add(task)
+                task.add_done_callback(self._finish)
+            if loop is self._loop and not self._tasks:
+                self._loop = None
+            if loop is not self._loop:
+                loop.call_soon(loop.stop)
 
     def _finish(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             logger.error("%s failed.", self._name, exc_info=error)
-        with self._lock:
-            self._coroutines -= 1
-            if self._coroutines == 0:
-                self._loop = None
-                task.get_loop().call_soon(task.get_loop().stop)
+        contextvars.Context().run(self._tend, task.get_loop())
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:
@@ -92,6 +100,15 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args
             raise
 
 
+def finish_despite_interrupt(action: Callable[[], object]) -> None:
+    """For a change that must not stop half way, and that does no harm when it is repeated."""
+    try:
+        action()
+    except BaseException:
+        action()
+        raise
+
+
 async def cancel_all(tasks: "list[asyncio.Task[Any]] | set[asyncio.Task[Any]]") -> None:
     tasks = list(tasks)
     for task in tasks:
@@ -100,5 +117,6 @@ async def cancel_all(tasks: "list[asyncio.Task[Any]] | set[asyncio.Task[Any]]") 
 
 
 supervisor = BackgroundLoop("ray_asyncdag-supervisor")
-# Users' callbacks may block, and the supervisor has to notice deaths meanwhile.
-callback_runner = BackgroundLoop("ray_asyncdag-callbacks")
+# It delivers the results that no caller waits for. Decoding them may take long, and the supervisor
+# has to notice deaths meanwhile.
+watcher = BackgroundLoop("ray_asyncdag-watcher")

@@ -74,10 +74,17 @@ def out_of_memory(who: str, needed: int, memory: _native.Memory) -> GraphMemoryE
             f"{who} needs {_size(needed)}, which is more than max_memory ({_size(limit)}). "
             "Send less at a time, or compile with a larger max_memory."
         )
+    if memory.keeps_free_pages and needed + in_use <= limit:
+        return GraphMemoryError(
+            f"{who} needs {_size(needed)}, but free blocks of other sizes fill max_memory "
+            f"({_size(limit)}), and this sandbox cannot give their pages back. Compile with a "
+            "larger max_memory."
+        )
     return GraphMemoryError(
-        f"{who} needs {_size(needed)}, but {_size(in_use)} of max_memory ({_size(limit)}) is held "
-        "by results and inputs that are still referenced. Copy or drop the arrays and refs that "
-        "you keep, or compile with a larger max_memory."
+        f"{who} needs {_size(needed)}, but {_size(in_use)} of max_memory ({_size(limit)}) is in "
+        "use: by the values of unfinished executions, and by results and inputs that are still "
+        "referenced. Copy or drop any arrays and refs that you keep, or compile with a larger "
+        "max_memory."
     )
 
 

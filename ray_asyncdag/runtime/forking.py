@@ -6,10 +6,12 @@ import os
 import threading
 
 from ray_asyncdag import _native
-from ray_asyncdag.runtime import link
-from ray_asyncdag.runtime.background import callback_runner, supervisor
+from ray_asyncdag.runtime import callbacks, link
+from ray_asyncdag.runtime.background import supervisor, watcher
 
 _forking = threading.local()
+# Without a descriptor to spare, there is no telling when a child has ended.
+_held_for_good: list[_native.Lease] = []
 
 
 @functools.cache
@@ -18,14 +20,18 @@ def guard() -> None:
 
 
 def _before() -> None:
-    _forking.leases = _native.prepare_for_fork()
-    _forking.pipe = os.pipe() if _forking.leases else None
+    _forking.leases, _forking.pipe = _native.prepare_for_fork(), None
+    if _forking.leases:
+        try:
+            _forking.pipe = os.pipe()
+        except OSError:
+            _held_for_good.extend(_forking.leases)
 
 
 def _in_parent() -> None:
-    leases, _forking.leases = _forking.leases, []
-    if _forking.pipe:
-        read_end, write_end = _forking.pipe
+    leases, pipe, _forking.leases, _forking.pipe = _forking.leases, _forking.pipe, [], None
+    if pipe:
+        read_end, write_end = pipe
         os.close(write_end)
         supervisor.spawn(_hold_until_closed(leases, read_end))
 
@@ -46,4 +52,5 @@ def _in_child() -> None:
     _forking.leases = []
     link.close_all()
     supervisor.forget_thread()
-    callback_runner.forget_thread()
+    watcher.forget_thread()
+    callbacks.forget_threads()

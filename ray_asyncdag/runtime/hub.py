@@ -96,6 +96,10 @@ class Hub:
             call_on(loop, on_lost_host, breakage[0])
         call_on(loop, self._has_gateway_ended.set)
 
+    def raise_if_unable_to_admit(self) -> None:
+        for acceptor in filter(None, (self.handover, self.port)):
+            acceptor.raise_if_failed()
+
     async def stop_admitting(self) -> None:
         await self.handover.close()
         if self.port is not None:

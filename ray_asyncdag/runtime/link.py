@@ -72,10 +72,11 @@ class Link:
     @contextlib.contextmanager
     def _watching_peer(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         """A child that the peer forked from native code keeps the socket open after its death."""
-        credentials = self._connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         with contextlib.ExitStack() as stack:
-            # This fails for a peer that is dead, in another PID namespace or on another host.
+            # This fails for a peer that is dead, in another PID namespace or on another host, and
+            # in some sandboxes.
             with contextlib.suppress(OSError):
+                credentials = self._connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
                 pidfd = _native.open_pidfd(struct.unpack("iII", credentials)[0])
                 stack.callback(os.close, pidfd)
                 loop.add_reader(pidfd, self._connection.shutdown, socket.SHUT_RD)

@@ -13,6 +13,7 @@ from ray_asyncdag._native import MEMORY_RETRY_SECONDS, State
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
 from ray_asyncdag.runtime.actor import profilers
+from ray_asyncdag.runtime.actor.result_gate import ResultGate
 from ray_asyncdag.runtime.actor.thread_host import OnEnd
 
 
@@ -24,9 +25,11 @@ class LoopHost:
         self._tasks: set[asyncio.Task[None]] = set()
         self._profiling = contextlib.ExitStack()
         self._thread: int | None = None
+        self._gate: ResultGate | None = None
 
     def learn_from_plain_call(self) -> None:
-        """Nothing to learn: graph calls run on the thread that runs plain calls."""
+        """Graph calls run on the thread that runs plain calls, so they have its settings."""
+        self._gate = self._gate or ResultGate(_default_loop(this_actor.instance()))
 
     def method(self, instance: object, name: str) -> Method:
         method = this_actor.bound_method(instance, name)
@@ -41,7 +44,8 @@ class LoopHost:
             self._thread = threading.get_ident()
             if not self._tasks:
                 self._profiling.enter_context(profilers.around_graph_calls())
-            task = asyncio.create_task(_serve(program, on_end))
+            assert self._gate is not None
+            task = asyncio.create_task(_serve(program, self._gate, on_end))
             self._tasks.add(task)
             task.add_done_callback(self._forget)
 
@@ -82,7 +86,7 @@ async def _outcome(call: Awaitable[Any]) -> tuple[Any, BaseException | None]:
         return None, error
 
 
-async def _serve(program: _native.Program, on_end: OnEnd) -> None:
+async def _serve(program: _native.Program, gate: ResultGate, on_end: OnEnd) -> None:
     loop = asyncio.get_running_loop()
     rung = asyncio.Event()
 
@@ -94,9 +98,14 @@ async def _serve(program: _native.Program, on_end: OnEnd) -> None:
     loop.add_reader(program.eventfd, on_ring)
     crash = None
     try:
-        while (state := program.serve_for_a_turn()) is not State.OVER:
+        while True:
+            if gate.storing:
+                await gate.until_open()
+            if (state := program.serve_for_a_turn()) is State.OVER:
+                break
             if state is State.SUSPENDED:
-                await _finish_method(program)
+                # A task gives the call its own context, and lets it be cancelled, like a plain one.
+                await asyncio.create_task(_finish_method(program, gate))
             elif state is State.STUCK:
                 rung.clear()
                 await rung.wait()
@@ -108,9 +117,9 @@ async def _serve(program: _native.Program, on_end: OnEnd) -> None:
     on_end(crash)
 
 
-async def _finish_method(program: _native.Program) -> None:
-    # A task of its own gives the call its own context, and lets it be cancelled, like a plain one.
-    value, error = await asyncio.create_task(_outcome(program.take_coroutine()))
+async def _finish_method(program: _native.Program, gate: ResultGate) -> None:
+    """The result is copied before anything else on the loop can change it."""
+    value, error = await _outcome(gate.run(program.take_coroutine()))
     if error is None:
         program.resume(value)
     else:

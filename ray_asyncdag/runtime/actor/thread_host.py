@@ -1,8 +1,8 @@
 """Runs the graph calls of a plain or threaded actor, on one thread for all its graphs."""
 
-import inspect
+import contextlib
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray_asyncdag import _native
@@ -31,7 +31,8 @@ class ThreadHost:
         # Ray uses the main thread for exactly those actors that run one call at a time.
         if self.lock is None and threading.current_thread() is threading.main_thread():
             lock = self.lock = _native.ActorLock()
-            this_actor.wrap_plain_calls(lambda method: _locked(method, lock), _unlocked)
+            this_actor.surround_plain_calls(lambda: _turn(lock))
+            this_actor.wrap_ray_call(_unlocked)
         settings = thread_settings.capture()
         with self._mutex:
             # What graph calls have set stays, unless plain calls changed it since.
@@ -96,28 +97,14 @@ def _unlocked(ray_call: Method) -> Method:
     return call
 
 
-def _locked(method: Method, lock: _native.ActorLock) -> Method:
-    main_thread = threading.main_thread().ident
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # A call in another concurrency group is meant to run beside the others.
-        if threading.get_ident() != main_thread:
-            in_transit.protect(may_wait=True)
-            return method(*args, **kwargs)
+@contextlib.contextmanager
+def _turn(lock: _native.ActorLock) -> Iterator[None]:
+    # A call in another concurrency group is meant to run beside the others.
+    if takes_lock := threading.current_thread() is threading.main_thread():
         lock.acquire()
-        try:
-            in_transit.protect(may_wait=True)
-            result = method(*args, **kwargs)
-        finally:
+    try:
+        in_transit.protect(may_wait=True)
+        yield
+    finally:
+        if takes_lock:
             lock.release()
-        return stream(result) if inspect.isgenerator(result) else result
-
-    def stream(generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        lock.acquire()
-        try:
-            in_transit.protect(may_wait=True)
-            return (yield from generator)
-        finally:
-            lock.release()
-
-    return call

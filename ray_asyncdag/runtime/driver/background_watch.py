@@ -1,10 +1,10 @@
-"""Calls back from a background thread when something about a graph is done."""
+"""Calls back on the watcher's thread when something about a graph is done."""
 
 import asyncio
 import contextvars
 import threading
 
-from ray_asyncdag.runtime.background import callback_runner
+from ray_asyncdag.runtime.background import watcher
 from ray_asyncdag.runtime.driver.listener import Callback, Watched
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 
@@ -18,7 +18,7 @@ class BackgroundWatch:
     def when_done(self, watched: Watched, callback: Callback) -> None:
         with self._lock:
             # Starting a thread for each callback would cost far more than the execution.
-            loop = self._loop = self._loop or callback_runner.spawn(self._until_ended())
+            loop = self._loop = self._loop or watcher.spawn(self._until_ended())
             if asyncio._get_running_loop() is loop:
                 self._watch(watched, callback)
             else:

@@ -8,6 +8,7 @@ from ray.exceptions import ActorDiedError, RayError
 from ray_asyncdag._ray import actors
 from ray_asyncdag.channels import network
 from ray_asyncdag.errors import GraphClosedError, GraphDiedError
+from ray_asyncdag.runtime import failures
 from ray_asyncdag.runtime.actor import membership
 from ray_asyncdag.runtime.driver.roster import Roster
 from ray_asyncdag.runtime.driver.session import Session
@@ -49,6 +50,16 @@ def ended_by_death(name: str, cause: ActorDiedError) -> GraphDiedError:
         f"or use restart=True with actors that Ray restarts.\n{cause}",
         cause,
     )
+
+
+def stopped_by(graph_id: str, name: str, report: failures.Report | None) -> GraphClosedError:
+    first = None if report is None else failures.as_error(report)
+    error = GraphClosedError(
+        f'Channel closed: {name} raised an exception, and graph {graph_id} has on_error="stop". '
+        f"Compile the graph again to go on.\n{'' if first is None else first}"
+    )
+    error.__cause__ = first
+    return error
 
 
 async def _ask_ray(handle: actors.Handle, name: str) -> ActorDiedError:

@@ -89,11 +89,6 @@ class CompiledDAGFuture(Output, compiled_dag_ref.CompiledDAGFuture):
                 self._error = failures.as_error(execution.failure(position))
         return self._error
 
-    def _count_fetch(self) -> None:
-        if (claim := self._claim) is not None:
-            claim.read(with_earlier=False)
-            self._claim = None
-
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
             return False

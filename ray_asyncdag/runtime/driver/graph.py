@@ -27,13 +27,14 @@ from ray_asyncdag.runtime.driver.ref import CompiledDAGRef
 from ray_asyncdag.runtime.driver.starting import start_graph
 from ray_asyncdag.runtime.driver.whole_result import Completion, OnDone, SubmittedFuture
 
+_KILL_SECONDS = 2.0
+
 
 def compile(dag: DAGNode, /, *args: Any, **kwargs: Any) -> "CompiledDAG":
     """Compile a graph of bound actor methods. docs/reference.md lists the options."""
-    live = start_graph(dag, options.parse(args, kwargs))
-    graph = CompiledDAG(live)
-    if live.options.export_metrics:
-        supervisor.spawn(stats.export(live))
+    graph = start_graph(dag, options.parse(args, kwargs), CompiledDAG)
+    if graph._live.options.export_metrics:
+        supervisor.spawn(stats.export(graph._live))
     if os.environ.get("RAY_CGRAPH_VISUALIZE_SCHEDULE") == "1":
         print(graph.explain())
     return graph
@@ -101,8 +102,10 @@ class CompiledDAG:
         quota.check_room()
 
     def _count(self, quota: Quota, outputs: Any) -> None:
-        for output in outputs if self._returns_list else [outputs]:
-            output._claim = quota.claim(output._execution.index, output._position)
+        listed = outputs if self._returns_list else [outputs]
+        claim = quota.claim(listed[0]._execution.index)
+        for output in listed:
+            output._claim = claim
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
         """Start an execution, and return one future for its value, or its list of values."""
@@ -146,15 +149,19 @@ class CompiledDAG:
         """Like `drain`, without blocking the loop."""
         driver = self._live.driver
         count = driver.submitted
+        driver.want(count)
         await self._listeners.here().until(lambda: driver.retired >= count)
         driver.mark_fetched(count)
 
     def teardown(self, kill_actors: bool = False) -> None:
         """End the graph: abandon queued executions and wait for running methods.
 
-        The actors stay usable, unless `kill_actors` is set.
+        The actors stay usable, unless `kill_actors` is set. Methods then get only a moment.
         """
-        self._live.begin_teardown(options.teardown_timeout())
+        self._live.kills_actors |= kill_actors
+        self._live.begin_teardown(
+            options.teardown_timeout(_KILL_SECONDS) if kill_actors else options.teardown_timeout()
+        )
         registry.wait_until_ended([self._live])
         if kill_actors and ray.is_initialized():
             for handle in self._live.handles.values():

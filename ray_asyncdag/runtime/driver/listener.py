@@ -175,6 +175,12 @@ class Listeners:
             else:
                 call_on(listener.loop, listener.schedule)
 
+    def wake_all(self) -> None:
+        """Ctrl-C on a loop's thread can lose a wake-up."""
+        for listener in list(self._by_loop.values()):
+            if listener._watched and listener.loop.is_running():
+                call_on(listener.loop, listener._poll)
+
     def forget_closed_loops(self) -> None:
         for loop in list(self._by_loop):
             if loop.is_closed() and (listener := self._by_loop.pop(loop, None)):

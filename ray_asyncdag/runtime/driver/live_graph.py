@@ -4,7 +4,6 @@ The supervisor keeps this object alive until the graph has ended. It must not re
 CompiledDAG, whose collection is one of those ways.
 """
 
-import concurrent.futures
 import contextlib
 import math
 import time
@@ -18,10 +17,12 @@ from ray_asyncdag import _native
 from ray_asyncdag.channels import shared_memory
 from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.errors import GraphClosedError, GraphDeadlockError, fresh_copy
+from ray_asyncdag.runtime.background import finish_despite_interrupt
 from ray_asyncdag.runtime.driver.events import DriverEvents
 from ray_asyncdag.runtime.driver.listener import Listeners
 from ray_asyncdag.runtime.driver.lowering import lower
 from ray_asyncdag.runtime.driver.roster import Roster
+from ray_asyncdag.runtime.futures import Future
 from ray_asyncdag.runtime.options import Options
 from ray_asyncdag.runtime.topology import Topology
 
@@ -45,7 +46,9 @@ class LiveGraph:
         self.memory: _native.Memory | None = None
 
         self.closed_with: GraphClosedError | None = None
-        self.is_collected = False
+        self.is_collected = self.kills_actors = False
+        # When `ray.kill` was last called for one of its actors.
+        self.killed_at = -math.inf
         # How long the supervisor waits for running methods once the graph is closed.
         self.deadline = math.inf
         self.wake_supervisor: Callable[[], None] = lambda: None
@@ -53,7 +56,7 @@ class LiveGraph:
         # Both are those of the latest session.
         self.session_id = ""
         self.topology: Topology
-        self.has_ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.has_ended: Future[None] = Future()
         self.has_ended.set_running_or_notify_cancel()
 
     def raise_if_closed(self) -> None:
@@ -62,11 +65,17 @@ class LiveGraph:
 
     def close(self, error: GraphClosedError, deadline: float) -> None:
         """Fails what is unfinished and leaves the rest to the supervisor. Never blocks."""
-        self.deadline = min(self.deadline, deadline)
-        self.closed_with = self.closed_with or error
-        self.wake_supervisor()
-        self.driver.halt()
-        self.driver.abandon(0, error)
+
+        def close_now() -> None:
+            self.driver.halt()
+            # The supervisor leaves the graph's memory once it sees that the graph is closed.
+            self.driver.drain()
+            self.deadline = min(self.deadline, deadline)
+            self.closed_with = self.closed_with or error
+            self.driver.abandon(0, error)
+            self.wake_supervisor()
+
+        finish_despite_interrupt(close_now)
 
     def begin_teardown(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -95,6 +104,7 @@ class LiveGraph:
     def wait_until_retired(self, count: int, timeout: float | None) -> None:
         """Waits until the first `count` executions have run all their methods."""
         deadline = Deadline(timeout)
+        self.driver.want(count)
         while True:
             seen = self.driver.progress
             if self.driver.retired >= count:

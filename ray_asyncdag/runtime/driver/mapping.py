@@ -25,13 +25,20 @@ if TYPE_CHECKING:
 _BYTES_AHEAD = 16 << 20
 _END = object()
 
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 class _Pipeline:
+    """Only the execution whose result is asked for may take more than spare memory."""
+
     def __init__(self, graph: LiveGraph) -> None:
         self._graph = graph
         self._executions: deque[Execution] = deque()
         self._fewest_ahead = min(graph.window, len(graph.plan.seat_names))
-        self._bytes = 0
+        self._bytes = self._end = 0
+
+    def close(self) -> None:
+        self._graph.driver.want(self._end)
 
     def __len__(self) -> int:
         return len(self._executions)
@@ -39,6 +46,15 @@ class _Pipeline:
     def add(self, execution: Execution) -> None:
         self._executions.append(execution)
         self._bytes += execution.input_bytes
+        self._end = execution.index + 1
+
+    def try_to_add(self, call: _Call) -> bool:
+        """Waiting for room could wait for memory that only taking a result would free."""
+        outcome = self._graph.driver.submit_ahead(*call)
+        if isinstance(outcome, int):
+            return False
+        self.add(outcome)
+        return True
 
     def is_full(self) -> bool:
         count = len(self._executions)
@@ -57,14 +73,17 @@ class _Pipeline:
     def take(self) -> Any:
         execution = self._executions.popleft()
         self._bytes -= execution.input_bytes
+        self._graph.driver.want(execution.index)
         whole_result.wait(execution, self._graph.plan)
         return whole_result.value_of(execution, self._graph.plan)
 
     async def until_result(self) -> None:
+        if self._executions:
+            self._graph.driver.want(self._executions[0].index)
         await self._graph.listeners.here().until(self.has_result)
 
 
-def _as_arguments(item: Any, signature: Signature) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _as_arguments(item: Any, signature: Signature) -> _Call:
     if ... in signature.keys:
         return (item,), {}
     if signature.keywords and not signature.fewest_positional and isinstance(item, Mapping):
@@ -77,17 +96,26 @@ def _as_arguments(item: Any, signature: Signature) -> tuple[tuple[Any, ...], dic
 def map_items(graph: "CompiledDAG", items: Iterable[Any], progress: bool) -> Iterator[Any]:
     live, pipeline = graph._live, _Pipeline(graph._live)
     remaining = iter(items)
-    with counter(items, progress) as count:
-        failure = None
+    with counter(items, progress) as count, contextlib.closing(pipeline):
+        failure, call = None, None
         while True:
             try:
-                if (item := next(remaining, _END)) is _END:
-                    break
-                pipeline.add(submitting.submit(live, *_as_arguments(item, live.plan.signature)))
+                if call is None:
+                    if (item := next(remaining, _END)) is _END:
+                        break
+                    call = _as_arguments(item, live.plan.signature)
+                if pipeline.try_to_add(call):
+                    call = None
+                elif not pipeline:
+                    pipeline.add(submitting.submit(live, *call))
+                    call = None
             except Exception as error:
                 # The items before it have run, so their results come first.
                 failure = error
                 break
+            if call is not None:
+                yield pipeline.take()
+                count()
             while pipeline.is_full() or pipeline.has_result():
                 yield pipeline.take()
                 count()
@@ -103,21 +131,31 @@ async def map_items_async(
 ) -> AsyncIterator[Any]:
     live, pipeline = graph._live, _Pipeline(graph._live)
     source = _Source(items)
-    with counter(items, progress) as count, contextlib.closing(source):
-        failure, has_more = None, True
+    with (
+        counter(items, progress) as count,
+        contextlib.closing(source),
+        contextlib.closing(pipeline),
+    ):
+        failure, has_more, call, needs_room = None, True, None, False
         while has_more or pipeline:
             if pipeline.has_result() and not is_turn_over():
+                needs_room = False
                 yield pipeline.take()
                 count()
-            elif not has_more or pipeline.is_full() or pipeline.has_result():
+            elif not has_more or needs_room or pipeline.is_full() or pipeline.has_result():
+                needs_room = False
                 await pipeline.until_result()
                 yield pipeline.take()
                 count()
-            elif not source.is_async or await source.is_ready_before(pipeline):
+            elif call or not source.is_async or await source.is_ready_before(pipeline):
                 try:
-                    if has_more := (item := source.take()) is not _END:
+                    if call is None and (has_more := (item := source.take()) is not _END):
                         call = _as_arguments(item, live.plan.signature)
+                    if call is None or pipeline.try_to_add(call):
+                        call = None
+                    elif not (needs_room := bool(pipeline)):
                         pipeline.add(await submitting.submit_async(live, *call))
+                        call = None
                 except Exception as error:
                     failure, has_more = error, False
         if failure is not None:

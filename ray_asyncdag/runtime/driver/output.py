@@ -30,6 +30,11 @@ class Output:
 
     __str__ = __repr__
 
+    def _count_fetch(self, with_earlier: bool = False) -> None:
+        if (claim := self._claim) is not None:
+            claim.read(with_earlier)
+            self._claim = None
+
     def _refuse(self, action: str) -> NoReturn:
         raise ValueError(f"{type(self).__name__} cannot be {action}. Get its value first.")
 

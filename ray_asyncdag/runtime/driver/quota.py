@@ -1,6 +1,8 @@
 """Ray's two counting limits. They apply only to a graph that sets them."""
 
+import functools
 import math
+import weakref
 
 from ray.exceptions import RayCgraphCapacityExceeded
 
@@ -8,14 +10,17 @@ from ray_asyncdag.runtime.options import Options
 
 
 class Quota:
-    """Finalizers change it too, so it takes no lock and iterates only over copies."""
+    """An execution counts while its Claim lives.
+
+    The end of a Claim changes the dicts at any moment, so they are iterated only as copies. It runs
+    no Python, which Ctrl-C could cut short.
+    """
 
     def __init__(self, options: Options) -> None:
         self._most_unfetched = options.max_inflight_executions or math.inf
         self._most_buffered = options.max_buffered_results or math.inf
-        # The outputs that are neither read nor dropped, for each execution in either state.
-        self._unfetched: dict[int, set[int]] = {}
-        self._buffered: dict[int, set[int]] = {}
+        self._unfetched: dict[int, weakref.ref[Claim]] = {}
+        self._buffered: dict[int, weakref.ref[Claim]] = {}
 
     @staticmethod
     def of(options: Options) -> "Quota | None":
@@ -31,9 +36,8 @@ class Quota:
                 "for room instead."
             )
 
-    def claim(self, execution: int, output: int) -> "Claim":
-        self._unfetched.setdefault(execution, set()).add(output)
-        return Claim(self, execution, output)
+    def claim(self, execution: int) -> "Claim":
+        return _counted(Claim(self, execution), self._unfetched)
 
     def check_buffer(self, execution: int) -> None:
         if execution in self._unfetched and self._most_buffered < math.inf:
@@ -50,32 +54,23 @@ class Quota:
         for index in list(self._unfetched) if with_earlier else [execution]:
             if index > execution:
                 break
-            if outputs := self._unfetched.pop(index, None):
-                self._buffered[index] = outputs
-
-    def release(self, execution: int, output: int) -> None:
-        for executions in (self._unfetched, self._buffered):
-            if (outputs := executions.get(execution)) is not None:
-                outputs.discard(output)
-                if not outputs:
-                    executions.pop(execution, None)
+            if (entry := self._unfetched.pop(index, None)) and (claim := entry()):
+                _counted(claim, self._buffered)
 
 
 class Claim:
-    """One output's share of the quota, until it is read or dropped."""
+    """Shared by the outputs of one execution, until each is read or dropped."""
 
-    __slots__ = ("_execution", "_output", "_quota")
+    __slots__ = ("__weakref__", "_quota", "execution")
 
-    def __init__(self, quota: Quota, execution: int, output: int) -> None:
-        self._quota, self._execution, self._output = quota, execution, output
-
-    def check_get(self) -> None:
-        self._quota.check_buffer(self._execution)
+    def __init__(self, quota: Quota, execution: int) -> None:
+        self._quota, self.execution = quota, execution
 
     def read(self, with_earlier: bool) -> None:
         """In Ray, a blocking get first moves all earlier executions to a buffer."""
-        self._quota.fetch(self._execution, with_earlier)
-        self._quota.release(self._execution, self._output)
+        self._quota.fetch(self.execution, with_earlier)
 
-    def __del__(self) -> None:
-        self._quota.release(self._execution, self._output)
+
+def _counted(claim: Claim, among: dict[int, "weakref.ref[Claim]"]) -> Claim:
+    among[claim.execution] = weakref.ref(claim, functools.partial(among.pop, claim.execution))
+    return claim

@@ -26,14 +26,18 @@ class CompiledDAGRef(Output, compiled_dag_ref.CompiledDAGRef):
     def get(self, timeout: float | None = None) -> Any:
         """Wait for the value. A timeout of 0 only looks, and -1 has no limit."""
         timeout = self._graph._get_timeout if timeout is None else seconds("timeout", timeout)
-        if (claim := self._claim) is not None:
-            claim.check_get()
-            if not self._execution.wait(self._position, timeout):
-                self._time_out(timeout)
-            claim.read(with_earlier=True)
-            self._claim = None
+        if self._claim is not None:
+            self._wait_within_quota(timeout)
         value = self._execution.get(self._position, timeout)
         return self._get_slowly(timeout) if value is NO_VALUE else value
+
+    def _wait_within_quota(self, timeout: float | None) -> None:
+        # A traceback would keep a local variable, and so the claim, alive.
+        if (quota := self._graph._quota) is not None:
+            quota.check_buffer(self._execution.index)
+        if not self._execution.wait(self._position, timeout):
+            self._time_out(timeout)
+        self._count_fetch(with_earlier=True)
 
     def _get_slowly(self, timeout: float | None) -> Any:
         execution, position = self._execution, self._position

@@ -7,20 +7,19 @@ batches, since one such call costs as much as twenty executions.
 """
 
 import asyncio
-import contextlib
 import time
 from collections import defaultdict, deque
 from collections.abc import Coroutine
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import actors
 from ray_asyncdag.compiler.plan import DRIVER, Plan
 from ray_asyncdag.runtime.actor import membership
 from ray_asyncdag.runtime.actor.events import HeldRefs
-from ray_asyncdag.runtime.background import call_on, cancel_all
+from ray_asyncdag.runtime.background import call_on, cancel_all, logger
 from ray_asyncdag.runtime.driver.listener import Listener
 
 _CLOSING_SECONDS = 2
@@ -83,12 +82,19 @@ class RefKeeper:
             await self._pass_on(held)
 
     async def _collect(self, seat: int, session_id: str) -> None:
-        await self._until_next_batch(seat)
-        # An actor's death is noticed and reported elsewhere.
-        with contextlib.suppress(RayError):
-            handle = self._handles[seat]
-            if held := await actors.call_at_once(handle, membership.surrender_refs, session_id):
-                await self._pass_on(held)
+        """The actor does not say again that it has refs, so this tries until it gets them."""
+        handle, held = self._handles[seat], None
+        while held is None:
+            await self._until_next_batch(seat)
+            try:
+                held = await actors.call_at_once(handle, membership.surrender_refs, session_id)
+            except ActorDiedError:
+                # That is noticed and reported elsewhere.
+                return
+            except RayError as error:
+                logger.debug("Collecting refs from %s failed: %s", handle, error)
+        if held:
+            await self._pass_on(held)
 
     async def _pass_on(self, held: list[HeldRefs]) -> None:
         last = max(execution for execution, _, _ in held)

@@ -1,15 +1,18 @@
 """This process's live graphs, for what concerns all of them: memory, barriers, exit and fork."""
 
 import concurrent.futures
+import contextlib
 import functools
 import os
 import time
+from collections.abc import Iterator
 
 from ray_asyncdag._ray import actors, process
 from ray_asyncdag.errors import GraphClosedError
 from ray_asyncdag.runtime import options
 from ray_asyncdag.runtime.background import supervisor
-from ray_asyncdag.runtime.driver.live_graph import LiveGraph
+from ray_asyncdag.runtime.driver.live_graph import Deadline, LiveGraph
+from ray_asyncdag.runtime.futures import Future
 
 # Actors that this process owns end with it anyway, so running methods get only a moment.
 _SHUTDOWN_SECONDS = 3.0
@@ -46,6 +49,22 @@ def before_plain_call(handle: actors.Handle) -> None:
             graph.wait_for_barrier(graph.options.get_timeout)
 
 
+@contextlib.contextmanager
+def around_kill(handle: actors.Handle) -> Iterator[None]:
+    """`ray.kill` returns before the actor is dead, and it would run what is submitted meanwhile."""
+    actor = actors.actor_id(handle)
+    sessions = {
+        graph: graph.session_id for graph in list(_graphs) if actor in graph.seats_by_actor_id
+    }
+    for graph in sessions:
+        graph.killed_at = time.monotonic()
+    yield
+    for graph, session in sessions.items():
+        graph.killed_at = time.monotonic()
+        if graph.session_id == session:
+            graph.driver.halt()
+
+
 class _Shutdown:
     def teardown(self, kill_actors: bool) -> None:
         """Kills nobody: detached and borrowed actors are not this process's to end."""
@@ -61,14 +80,17 @@ def wait_until_ended(graphs: list[LiveGraph]) -> None:
     if not graphs or supervisor.is_current():
         return
     limit = max(graph.deadline for graph in graphs) + CLOSING_SECONDS - time.monotonic()
-    concurrent.futures.wait([graph.has_ended for graph in graphs], min(max(limit, 0), 1e9))
+    deadline = Deadline(min(max(limit, 0), 1e9))
+    with contextlib.suppress(concurrent.futures.TimeoutError):
+        for graph in graphs:
+            graph.has_ended.result(deadline.left())
 
 
 def _disown_in_child() -> None:
     while _graphs:
         graph = _graphs.pop()
         graph.wake_supervisor = lambda: None
-        graph.has_ended = concurrent.futures.Future()
+        graph.has_ended = Future()
         graph.has_ended.set_result(None)
         message = f"Graph {graph.id} belongs to the process that this one was forked from."
         graph.close(GraphClosedError(message), deadline=0)

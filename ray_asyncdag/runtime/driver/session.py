@@ -72,6 +72,10 @@ class Session:
             bells = {seat: hub.eventfds[seat] for seat in topology.bells_of(DRIVER)}
             inputs = [topology.outbox(edge) for edge in graph.plan.edges if edge.writer == DRIVER]
             graph.driver.connect(self.memory, bells, inputs)
+        except Exception:
+            # Guests that were turned away do not know why.
+            hub.raise_if_unable_to_admit()
+            raise
         finally:
             self._take_links(handshake)
             await hub.stop_admitting()
@@ -146,9 +150,10 @@ class Session:
             [seat for seat, idle in self._is_idle.items() if not idle.is_set()]
         )
         plan = self._graph.plan
-        if running := [
+        running = [
             plan.name_of(step) for _, step, doing in busy.values() if doing is Activity.RUNNING
-        ]:
+        ]
+        if running and not self._graph.kills_actors:
             logger.warning(
                 "Teardown did not wait any longer for %s, still running. Pass kill_actors=True "
                 "to end such actors, or raise RAY_CGRAPH_teardown_timeout.",

@@ -1,7 +1,9 @@
 """Takes a DAG through the compiler and onto its actors."""
 
 import dataclasses
-from typing import Any
+import errno
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import ray
 from ray.dag import DAGNode
@@ -21,8 +23,24 @@ from ray_asyncdag.runtime.driver.roster import Roster
 from ray_asyncdag.runtime.driver.supervision import Supervision
 from ray_asyncdag.runtime.options import Options
 
+_Handle = TypeVar("_Handle")
 
-def start_graph(dag: DAGNode, options: Options) -> LiveGraph:
+
+def start_graph(
+    dag: DAGNode, options: Options, handle_for: Callable[[LiveGraph], _Handle]
+) -> _Handle:
+    """The handle exists before the graph runs, so dropping it ends the graph after any Ctrl-C."""
+    try:
+        return _start_graph(dag, options, handle_for)
+    except OSError as error:
+        if error.errno != errno.EMFILE or "ulimit" in str(error):
+            raise
+        raise OSError(errno.EMFILE, "Cannot open another descriptor; raise `ulimit -n`") from error
+
+
+def _start_graph(
+    dag: DAGNode, options: Options, handle_for: Callable[[LiveGraph], _Handle]
+) -> _Handle:
     plan, bindings = read_dag(dag)
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")
@@ -35,6 +53,7 @@ def start_graph(dag: DAGNode, options: Options) -> LiveGraph:
     setting = _setting_for(bindings, options, _survey_gpus(plan, roster))
     while True:
         graph = LiveGraph(finish_plan(plan, setting), bindings, options, roster)
+        handle = handle_for(graph)
         try:
             Supervision(graph, bindings).start()
         except IpcTrialError as error:
@@ -43,7 +62,7 @@ def start_graph(dag: DAGNode, options: Options) -> LiveGraph:
             gpus = setting.sites[writer].gpu, setting.sites[reader].gpu
             setting = dataclasses.replace(setting, failed_ipc=setting.failed_ipc | {gpus})
         else:
-            return graph
+            return handle
 
 
 def _prepare_own_actor(handle: actors.Handle) -> None:

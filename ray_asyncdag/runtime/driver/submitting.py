@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import time
 from typing import Any
 
@@ -37,6 +38,10 @@ class _Attempt:
         graph.raise_if_closed()
         was_idle = driver.retired == driver.submitted
         outcome = driver.submit(*self._call)
+        if outcome == 0 and graph.killed_at > -math.inf and not graph.options.restart:
+            # As in Ray, it is the result that reports the death.
+            outcome = driver.submit_in_vain()
+            graph.raise_if_closed()
         if isinstance(outcome, Execution):
             return outcome
         memory = graph.memory

@@ -1,7 +1,6 @@
 """Watches one graph from the supervisor: opens it, handles deaths and stalls, and cleans up."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import math
@@ -21,6 +20,7 @@ from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 from ray_asyncdag.runtime.driver.ref_keeper import RefKeeper
 from ray_asyncdag.runtime.driver.session import Session
 from ray_asyncdag.runtime.driver.stalls import StallLog
+from ray_asyncdag.runtime.futures import Future
 from ray_asyncdag.runtime.link import Signal
 
 _TICK_SECONDS = 1.0
@@ -28,6 +28,8 @@ _IDLE_TICKS_BEFORE_TRIM = 10
 _DEATH_NOTICE_SECONDS = 0.2
 _RETRY_SECONDS = 0.1
 _EXCEPTION_SECONDS = 5
+# For this long after `ray.kill`, an execution is still accepted, and then fails.
+_KILL_SECONDS = 0.1
 
 
 class Supervision:
@@ -37,36 +39,43 @@ class Supervision:
         self._bindings = bindings
         self._budget = shared_memory.budget_for(graph.options.max_memory)
         self._stall_log = StallLog(graph.id, graph.plan)
-        self._opened: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._opened: Future[None] = Future()
         self._wake = asyncio.Event()
         self._helpers: set[asyncio.Task[Any]] = set()
         self._dead_seats: list[int] = []
         self._crashed_seats: list[int] = []
         self._cut_hosts: list[tuple[int, int]] = []
-        self._has_stopped = False
+        self._has_begun = self._has_stopped = False
         self._drain_until = 0
 
     def start(self) -> None:
         """Returns once every actor has joined."""
         graph = self._graph
-        registry.add(graph)
-        loop = supervisor.spawn(self._run())
-        graph.wake_supervisor = functools.partial(call_on, loop, self._wake.set)
         try:
+            supervisor.spawn(self._run())
             self._opened.result()
         except BaseException:
             graph.close(GraphClosedError("The graph was not compiled."), time.monotonic())
             # So that the actors are free for another attempt.
-            registry.wait_until_ended([graph])
+            registry.wait_until_ended([graph] if self._has_begun else [])
             raise
 
     async def _run(self) -> None:
         graph = self._graph
-        self._keeper = RefKeeper(
-            graph.plan, graph.handles, self._driver, graph.listeners.here(), graph.events.held_refs
+        self._has_begun = True
+        graph.wake_supervisor = functools.partial(
+            call_on, asyncio.get_running_loop(), self._wake.set
         )
-        graph.events.on_refs = self._keeper.note_own
         try:
+            registry.add(graph)
+            self._keeper = RefKeeper(
+                graph.plan,
+                graph.handles,
+                self._driver,
+                graph.listeners.here(),
+                graph.events.held_refs,
+            )
+            graph.events.on_refs = self._keeper.note_own
             while graph.closed_with is None:
                 await self._run_session()
         except BaseException as error:
@@ -91,7 +100,8 @@ class Supervision:
         self._driver.report_unclaimed_failures()
         graph.listeners.close()
         graph.eventfd.close()
-        del self._budget, self._keeper
+        vars(self).pop("_keeper", None)
+        del self._budget
         registry.remove(graph)
         graph.has_ended.set_result(None)
 
@@ -109,6 +119,7 @@ class Supervision:
                 await self._watch(session)
         finally:
             self._driver.halt()
+            self._driver.drain()
             await cancel_all(self._helpers)
             limit = time.monotonic() + options.teardown_timeout()
             await session.stop_actors(
@@ -158,6 +169,7 @@ class Supervision:
                 if self._driver.retired == self._driver.submitted:
                     self._close(GraphClosedError("The graph was garbage collected."))
                     return
+                self._driver.want(self._driver.submitted)
                 self._keep_draining()
             await self._next_wake()
 
@@ -187,7 +199,7 @@ class Supervision:
             return
         elif signal is Signal.STOPPED:
             session.memory.limit_runs(subject)
-            self._stop_at(subject, seat)
+            self._help(self._stop_at(subject, seat))
         elif signal is Signal.SHORT_OF_MEMORY:
             registry.trim_others(graph)
             self._keep_draining()
@@ -198,28 +210,18 @@ class Supervision:
             self._drain_until = count
             self._help(self._graph.listeners.here().until(lambda: self._driver.retired >= count))
 
-    def _stop_at(self, execution: int, seat: int) -> None:
+    async def _stop_at(self, execution: int, seat: int) -> None:
         """Earlier executions no longer need the actor that failed, so they may finish."""
         graph = self._graph
-        if graph.closed_with is not None and not self._has_stopped:
-            return
-        error = GraphClosedError(
-            f"Channel closed: {graph.plan.seat_names[seat]} raised an exception, and graph "
-            f'{graph.id} has on_error="stop". Compile the graph again to go on.'
-        )
-        graph.closed_with = graph.closed_with or error
-        self._has_stopped = True
-        self._driver.abandon(execution + 1, error)
-        self._help(self._abandon_once_explained(execution, error))
-
-    async def _abandon_once_explained(self, execution: int, error: GraphClosedError) -> None:
-        """From another host, the exception itself may arrive after the news of it."""
+        # From another host, the exception itself may arrive after the news of it.
         has_arrived = functools.partial(self._driver.is_failed_or_over, execution)
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(
-                self._graph.listeners.here().until(has_arrived), _EXCEPTION_SECONDS
-            )
-        self._driver.abandon(execution, error)
+            await asyncio.wait_for(graph.listeners.here().until(has_arrived), _EXCEPTION_SECONDS)
+        if graph.closed_with is None:
+            name, report = graph.plan.seat_names[seat], self._driver.first_failure()
+            graph.closed_with = causes.stopped_by(graph.id, name, report)
+            self._has_stopped = True
+        self._driver.abandon(execution, graph.closed_with)
 
     async def _handle_breakage(self, session: Session) -> None:
         graph = self._graph
@@ -238,6 +240,7 @@ class Supervision:
             self._close(await causes.of_crash(graph.roster, session, self._crashed_seats[0]))
             return
         if not graph.options.restart:
+            await asyncio.sleep(max(0.0, graph.killed_at + _KILL_SECONDS - time.monotonic()))
             graph.closed_with = graph.closed_with or closure
         self._driver.abandon(0, cause)
 
@@ -253,6 +256,8 @@ class Supervision:
             await self._stall_log.check(driver, look)
             idle_ticks = idle_ticks + 1 if driver.progress == last_progress else 0
             last_progress = driver.progress
+            if idle_ticks:
+                graph.listeners.wake_all()
             if idle_ticks == _IDLE_TICKS_BEFORE_TRIM:
                 session.trim()
             if idle_ticks and driver.retired < driver.submitted:

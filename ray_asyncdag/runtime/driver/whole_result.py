@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag._native import NO_VALUE, Execution
 from ray_asyncdag.compiler.plan import Plan
-from ray_asyncdag.runtime import failures
+from ray_asyncdag.runtime import callbacks, failures
 from ray_asyncdag.runtime.driver.listener import Condition
 from ray_asyncdag.runtime.driver.live_graph import Deadline
+from ray_asyncdag.runtime.futures import UsersFuture
 
 if TYPE_CHECKING:
     from ray_asyncdag.runtime.driver.graph import CompiledDAG
@@ -35,6 +36,13 @@ def value_of(execution: Execution, plan: Plan) -> Any:
     return values if plan.returns_list else values[0]
 
 
+def outcome_of(execution: Execution, plan: Plan) -> tuple[Any, Exception | None]:
+    try:
+        return value_of(execution, plan), None
+    except Exception as error:
+        return None, error
+
+
 def wait(execution: Execution, plan: Plan, timeout: float | None = None) -> bool:
     if not plan.returns_list:
         return execution.wait(0, timeout)
@@ -54,18 +62,13 @@ class Completion:
         return is_done(self._execution, self._graph._live.plan)
 
     def report(self) -> None:
-        try:
-            value = value_of(self._execution, self._graph._live.plan)
-        except Exception as error:
-            self._callback(None, error)
-        else:
-            self._callback(value, None)
+        callbacks.run(self._callback, *outcome_of(self._execution, self._graph._live.plan))
 
 
-class SubmittedFuture(concurrent.futures.Future[Any]):
+class SubmittedFuture(UsersFuture):
     """Settled by whoever asks, so that no second thread is on the path of `result()`.
 
-    Only a callback or `concurrent.futures.wait` makes a background thread watch it. Every use of
+    Only a callback or `concurrent.futures.wait` makes the watcher settle it instead. Every use of
     a Future starts by taking `_condition`, and every such wait by reading `_waiters`.
     """
 
@@ -78,7 +81,7 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
 
     @property
     def _condition(self) -> threading.Condition:
-        if self._pending is not None and not self._is_watched:
+        if self._pending is not None:
             self._settle_if_done()
         return self.__condition
 
@@ -116,27 +119,31 @@ class SubmittedFuture(concurrent.futures.Future[Any]):
                 raise concurrent.futures.TimeoutError
             self._settle_if_done()
 
-    def _settle_if_done(self, _: object = None) -> None:
-        if (pending := self._pending) is None or not is_done(pending[1], pending[0]._live.plan):
+    def _settle_if_done(self) -> None:
+        """Nobody has to be told, so Ctrl-C cannot leave this half done."""
+        if (pending := self._pending) is None or self._is_watched:
             return
         graph, execution = pending
-        settle: Callable[[Any], None]
-        try:
-            settle, outcome = self.set_result, value_of(execution, graph._live.plan)
-        except Exception as error:
-            settle, outcome = self.set_exception, error
-        self._pending = None
-        # Another thread may have got here too.
-        try:  # noqa: SIM105
-            settle(outcome)
-        except concurrent.futures.InvalidStateError:
-            pass
+        if is_done(execution, graph._live.plan):
+            value, error = outcome_of(execution, graph._live.plan)
+            with self.__condition:
+                if self._state == "RUNNING" and not self._is_watched:
+                    self._result, self._exception, self._state = value, error, "FINISHED"
+                    self._pending = None
 
     def _watch(self) -> None:
         if (pending := self._pending) is not None and not self._is_watched:
-            self._is_watched = True
             graph, execution = pending
             plan = graph._live.plan
             graph._background_watch.when_done(
-                Condition(lambda: is_done(execution, plan)), self._settle_if_done
+                Condition(lambda: is_done(execution, plan)), self._settle_and_tell
             )
+            self._is_watched = True
+
+    def _settle_and_tell(self, _: object) -> None:
+        with self.__condition:
+            pending, self._is_watched = self._pending, True
+        if pending is not None and self._state == "RUNNING":
+            value, error = outcome_of(pending[1], pending[0]._live.plan)
+            self._pending = None
+            self.set_result(value) if error is None else self.set_exception(error)

@@ -1,0 +1,101 @@
+"""A pool's requests, and the calls that carry them to a replica."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_asyncdag import _native
+from ray_asyncdag.runtime.driver import whole_result
+from ray_asyncdag.runtime.futures import Future
+
+_IMMUTABLE = {type(None), bool, int, float, str, bytes}
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    # Or a Captured that holds them.
+    arguments: Any
+    future: Any
+    arrival: float = field(default_factory=time.monotonic)
+    has_started: bool = False
+    goes_alone: bool = False
+    retries: int = 0
+
+    def capture(self) -> None:
+        """For a request that may be sent after the caller has gone on to change its arguments."""
+        args, kwargs = self.arguments
+        if kwargs or len(args) > 1:
+            self.arguments = _native.capture(self.arguments)
+        elif args and type(args[0]) not in _IMMUTABLE:
+            self.arguments = (_native.capture(args[0]),), {}
+
+
+@dataclass(eq=False)
+class Replica:
+    given: Any
+    graph: Any
+    # A graph that the pool compiled takes all the arguments as one value.
+    is_ours: bool
+    calls: set["Call"] = field(default_factory=set)
+    finished: int = 0
+    last_used: int = 0
+    is_drained: Future[None] = field(default_factory=Future)
+
+    def is_ready(self) -> bool:
+        """False while it restarts, or others fill its graph. Sending to an ended one shows that."""
+        return bool(self.graph._live.driver.room or self.graph.is_teardown)
+
+    def dismiss(self) -> None:
+        if self.is_ours:
+            self.graph.teardown()
+
+
+class Call:
+    """One execution on one replica."""
+
+    __slots__ = ("batch", "execution", "is_watched", "replica")
+
+    replica: Replica
+
+    def __init__(self, batch: list[Request]) -> None:
+        self.batch = batch
+        self.execution: _native.Execution | None = None
+        self.is_watched = False
+
+    def arguments(self, is_batch: bool) -> Arguments:
+        given = self.batch[0].arguments
+        if is_batch:
+            given = ([request.arguments[0][0] for request in self.batch],), {}
+        if self.replica.is_ours:
+            return (given,), {}
+        return given.decode() if isinstance(given, _native.Captured) else given  # type: ignore[no-any-return]
+
+    def done(self) -> bool:
+        assert self.execution is not None
+        return whole_result.is_done(self.execution, self.replica.graph.plan)
+
+    def outcome(self, is_batch: bool) -> tuple[list[Any], Exception | None]:
+        """A result for each request, or the error of them all."""
+        assert self.execution is not None
+        try:
+            value = whole_result.value_of(self.execution, self.replica.graph.plan)
+            return _rows(value, len(self.batch)) if is_batch else [value], None
+        except Exception as error:
+            return [], error
+
+
+def _rows(result: Any, count: int) -> list[Any]:
+    """By position: `[]` takes a label for pandas, and a column for an Arrow table."""
+    is_indexed = hasattr(result, "__getitem__") and not isinstance(result, str | bytes | Mapping)
+    if not is_indexed or len(result) != count:
+        raise ValueError(
+            f"A replica was given a batch of {count} requests, and must return a list of "
+            f"{count} results, not this {type(result).__name__}."
+        )
+    if hasattr(type(result), "num_columns") and hasattr(result, "to_pylist"):
+        return list(result.to_pylist())
+    rows = getattr(result, "iloc", result)
+    return [rows[position] for position in range(count)]
