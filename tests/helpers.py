@@ -48,12 +48,15 @@ class Gate:
 
     def __call__(self, value):
         self._entered.touch()
-        while not self._opened.exists():
+        while not self.is_open():
             time.sleep(0.002)
         return value
 
     def until_entered(self):
         eventually(self._entered.exists)
+
+    def is_open(self):
+        return self._opened.exists()
 
     def open(self):
         self._opened.touch()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 import ray
 from ray.dag import InputNode
@@ -236,3 +237,92 @@ def test_a_graph_compiled_in_a_serve_replica(run_script):
         print("served")
     """)
     assert "served" in output
+
+
+class Trains:
+    def __init__(self):
+        self.state = {name: np.zeros(200_000) for name in "abcd"}
+
+    def step(self, _):
+        for weights in self.state.values():
+            weights += 1
+
+    def checkpoint(self):
+        return self.state
+
+
+class Streams(Trains):
+    def checkpoints(self):
+        for _ in range(4):
+            yield self.state
+
+
+class TrainsAsync(Trains):
+    async def step_later(self, _):
+        await asyncio.sleep(0)
+        self.step(None)
+
+    async def checkpoint_later(self):
+        await asyncio.sleep(0)
+        return self.state
+
+    async def checkpoints(self):
+        for _ in range(4):
+            yield self.state
+
+
+def is_whole(state):
+    return len(np.unique(list(state.values()))) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "read"),
+    [
+        (Trains, "step", "checkpoint"),
+        (Streams, "step", "checkpoints"),
+        (TrainsAsync, "step", "checkpoint"),
+        (TrainsAsync, "step_later", "checkpoint_later"),
+        (TrainsAsync, "step_later", "checkpoints"),
+    ],
+)
+def test_a_plain_calls_result_is_stored_before_the_next_graph_call(compiled, kind, step, read):
+    actor = ray.remote(num_cpus=0)(kind).remote()
+    with InputNode() as inp:
+        graph = compiled(getattr(actor, step).bind(inp))
+    for _ in range(5):
+        steps = [graph.execute(0) for _ in range(60)]
+        result = getattr(actor, read).remote()
+        assert all(map(is_whole, ray.get(list(result) if read == "checkpoints" else [result])))
+        ray.get(steps)
+
+
+def test_an_async_graph_calls_result_is_copied_before_the_next_plain_call(compiled):
+    @ray.remote(num_cpus=0)
+    class Racer:
+        async def read(self, _):
+            state = [0]
+            asyncio.get_running_loop().call_soon(state.append, 1)
+            return state
+
+    with InputNode() as inp:
+        assert run(compiled(Racer.remote().read.bind(inp)), 0) == [0]
+
+
+def test_busy_or_paused_streams_of_an_async_actor_do_not_starve_its_graph(compiled):
+    @ray.remote(num_cpus=0)
+    class Chatty:
+        async def talk(self):
+            while True:
+                yield bytes(10_000)
+
+        async def echo(self, value):
+            return value
+
+    actor = Chatty.remote()
+    graph = compiled(chain(actor))
+    streams = [actor.talk.remote() for _ in range(3)]
+    if tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61):
+        streams.append(actor.talk.options(_generator_backpressure_num_objects=1).remote())
+    ray.get([next(stream) for stream in streams])
+    assert [run(graph, number) for number in range(100)] == list(range(100))
+    ray.kill(actor)

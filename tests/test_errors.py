@@ -151,7 +151,8 @@ def test_on_error_stop_runs_nothing_more_on_that_actor(workers, compiled, gate, 
     with pytest.raises(KeyError):
         ray.get(refs[2])
     for action in (refs[3].get, lambda: graph.execute(6)):
-        with pytest.raises(RayChannelError, match='on_error="stop"'):
+        with pytest.raises(RayChannelError, match=r'(?s)on_error="stop".*refused 3') as later:
             action()
+        assert isinstance(later.value.__cause__, KeyError)
     assert graph.is_teardown
     assert ray.get(b.history.remote()) == [(0,), (2,)]

@@ -227,3 +227,33 @@ def test_ctrl_c_ends_a_compile_that_waits_for_an_unplaced_actor(
         compiled(fan(worker, unplaced))
     ray.kill(unplaced)
     assert run(compiled(chain(worker)), 1) == 1
+
+
+def test_under_install_an_execution_after_a_kill_fails_at_get(worker, installed, compiled):
+    for _ in range(3):
+        victim = Worker.remote()
+        graph = compiled(fan(victim, worker))
+        ray.kill(victim)
+        refs = graph.execute(1)
+        with pytest.raises(ActorDiedError):
+            ray.get(refs, timeout=HANG_SECONDS)
+
+
+def test_teardown_kills_a_stuck_method_without_its_usual_wait(compiled, gate, caplog):
+    graph = compiled(chain((stuck := Worker.remote(), gate)))
+    graph.execute(1)
+    gate.until_entered()
+    began = time.monotonic()
+    graph.teardown(kill_actors=True)
+    assert time.monotonic() - began < 15
+    assert "kill_actors" not in caplog.text
+    with pytest.raises(ActorDiedError):
+        ray.get(stuck.pid.remote())
+
+
+def test_a_result_that_was_sent_before_teardown_is_kept(worker):
+    for number in range(30):
+        with ray_asyncdag.compile(chain(worker)) as graph:
+            future = graph.submit(number)
+            eventually(lambda: graph._live.memory.activity_of(1)[0] == 1)
+        assert future.result(0) == number

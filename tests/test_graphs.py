@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import types
 
 import pytest
 import ray
@@ -137,3 +138,44 @@ def test_a_graph_keeps_its_actors_alive(cluster, compiled):
 def test_a_thousand_outputs_and_a_thousand_hops(workers, compiled):
     assert run(compiled(fan(*workers * 333)), 5) == [5] * 999
     assert run(compiled(chain(*workers * 333)), 5) == 5
+
+
+SETTINGS = types.SimpleNamespace(a=1, b=2)
+
+
+@pytest.mark.parametrize(
+    ("select", "args", "kwargs"),
+    [
+        (lambda inp: (inp[0], inp[1]), ([5, 6, 7],), {}),
+        (lambda inp: (inp[1],), ("ab",), {}),
+        (lambda inp: (inp["a"], inp["b"]), ({"a": 1, "b": 2},), {}),
+        (lambda inp: (inp.a, inp.b), (SETTINGS,), {}),
+        (lambda inp: (inp[0], inp["a"]), ({0: 1, "a": 2},), {}),
+        (lambda inp: (inp[-1],), ([5, 6],), {}),
+        (lambda inp: (inp[-1], inp[0]), (5, 6, 7), {}),
+        (lambda inp: (inp, inp[0]), ([5, 6],), {}),
+        (lambda inp: (inp[0], inp.a), (5,), {"a": 6}),
+    ],
+)
+def test_selectors_that_ray_would_refuse_read_as_without_compiling(
+    worker, compiled, select, args, kwargs
+):
+    with InputNode() as inp:
+        dag = worker.record.bind(*select(inp))
+    assert run(compiled(dag), *args, **kwargs) == ray.get(dag.execute(*args, **kwargs))
+
+
+def test_one_argument_for_an_unused_selector_is_refused_if_that_is_ambiguous(worker, compiled):
+    with InputNode() as inp:
+        first, _ = inp[0], inp[1]
+        graph = compiled(worker.echo.bind(first))
+    assert [run(graph, "a", "b"), run(graph, 5)] == ["a", 5]
+    with pytest.raises(ValueError, match="could mean all of it or its first item"):
+        graph.execute(["a", "b"])
+
+
+def test_a_selector_that_cannot_pick_from_the_one_argument_says_so(worker, compiled):
+    with InputNode() as inp:
+        graph = compiled(worker.echo.bind(inp.c))
+    with pytest.raises(ValueError, match=r"got 1; and inp\.c cannot pick from"):
+        graph.execute(SETTINGS)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 import time
 
 import pytest
@@ -124,3 +125,53 @@ def test_the_command_passes_on_the_exit_code_and_names_a_missing_script(tmp_path
     assert subprocess.run([*command, tmp_path / "fails.py"]).returncode == 7
     missing = subprocess.run([*command, "absent.py"], capture_output=True, text=True)
     assert (missing.returncode, "no such script: absent.py" in missing.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+def test_the_command_runs_a_module_and_reaches_its_children(tmp_path, method):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+            import multiprocessing, sys
+            from ray.dag import DAGNode
+
+            def report():
+                print(DAGNode.experimental_compile.__module__.split(".")[0], *sys.argv[1:])
+
+            if __name__ == "__main__":
+                child = multiprocessing.get_context(sys.argv[1]).Process(target=report)
+                child.start()
+                child.join()
+        """)
+    )
+    command = [sys.executable, "-m", "ray_asyncdag", "run", "-m", "job", method, "-m"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=tmp_path)
+    assert done.stdout == f"ray_asyncdag {method} -m\n", done.stderr
+
+
+def test_graphs_and_pools_work_with_rays_tracing_on(run_script, tmp_path, monkeypatch):
+    (tmp_path / "tracing_hook.py").write_text(
+        "from opentelemetry import trace\nfrom opentelemetry.sdk.trace import TracerProvider\n"
+        "def set_up(): trace.set_tracer_provider(TracerProvider())\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    output = run_script("""
+        import ray_asyncdag
+
+        ray.init("local", include_dashboard=False, _tracing_startup_hook="tracing_hook:set_up")
+
+        class Plain:
+            def echo(self, value):
+                return value
+
+        class Async:
+            async def echo(self, value):
+                return value
+
+        for kind in (Plain, Async):
+            actor = ray.remote(num_cpus=0)(kind).remote()
+            with InputNode() as inp, ray_asyncdag.compile(actor.echo.bind(value=inp)) as graph:
+                print(graph.execute(1).get(), ray.get(actor.echo.remote(2)))
+            with ray_asyncdag.ReplicaPool([actor], "echo") as pool:
+                print(pool.submit(3).result())
+    """)
+    assert output.split() == ["1", "2", "3"] * 2

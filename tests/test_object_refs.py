@@ -8,6 +8,7 @@ import pytest
 import ray
 from ray.dag import InputNode
 
+from ray_asyncdag._ray import actors
 from ray_asyncdag.runtime.driver import ref_keeper
 from tests.helpers import HANG_SECONDS, Worker, chain, eventually, run
 
@@ -100,3 +101,20 @@ def test_many_refs_in_flight(workers, compiled):
     results = list(graph.map(ray.put(i) for i in range(200)))
     until_settled(graph)
     assert ray.get(results, timeout=HANG_SECONDS) == list(range(1, 201))
+
+
+def test_refs_are_collected_again_after_a_call_that_failed(worker, compiled, monkeypatch):
+    def fail_once(handle, function, *args):
+        calls.append(function.__name__)
+        if len(calls) == 1:
+            raise ray.exceptions.ActorUnavailableError("a network error", None)
+        return call_at_once(handle, function, *args)
+
+    graph, calls, call_at_once = (
+        compiled(chain((worker, lambda x: [ray.put(x)]))),
+        [],
+        actors.call_at_once,
+    )
+    monkeypatch.setattr(actors, "call_at_once", fail_once)
+    assert ray.get(run(graph, 7)[0]) == 7
+    eventually(lambda: calls[:2] == ["surrender_refs"] * 2)

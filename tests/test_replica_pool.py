@@ -1,21 +1,30 @@
 import asyncio
 import concurrent.futures
+import gc
 import os
+import queue
 import signal
 import socket
+import sys
 import threading
 import time
+import types
 import urllib.error
 import urllib.request
 
+import numpy as np
+import pandas as pd
+import psutil
+import pyarrow as pa
 import pytest
 import ray
+import torch
 import uvicorn
 from ray.dag import InputNode
 from ray.exceptions import ActorDiedError
 
 from examples.batching_server import make_app
-from ray_asyncdag import BacklogFullError, NoReplicaError, ReplicaPool
+from ray_asyncdag import BacklogFullError, GraphMemoryError, NoReplicaError, ReplicaPool
 from tests.helpers import HANG_SECONDS, Worker, chain, eventually, refuse_odd
 
 
@@ -188,3 +197,113 @@ def test_the_fastapi_example_sheds_load_and_forgets_clients_that_left(worker, co
         assert [first.result(), patient.result()] == [b'"FIRST"', b'"PATIENT"']
         server.should_exit = True
     assert calls_of(worker) == ["first", "patient"]
+
+
+BATCH_RESULTS = {
+    "series": lambda batch: pd.Series(batch, index=batch[::-1]),
+    "frame": lambda batch: pd.DataFrame({0: batch}, index=batch[::-1]),
+    "table": lambda batch: pa.table({"a": batch, "b": batch, "c": batch}),
+    "array": np.array,
+}
+
+
+@pytest.mark.parametrize("kind", BATCH_RESULTS)
+def test_a_batchs_results_go_by_position(worker, compiled, kind):
+    graph = compiled(chain((worker, BATCH_RESULTS[kind])))
+    with ReplicaPool([graph], max_batch_size=3, batch_wait_s=5) as pool:
+        for batch in ([2, 0, 1], [7, 8, 9]):
+            results = [future.result(HANG_SECONDS) for future in list(map(pool.submit, batch))]
+            assert [r["a"] if kind == "table" else np.asarray(r).item() for r in results] == batch
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"),
+    [(threading.Lock(), TypeError), (np.zeros(1 << 20), GraphMemoryError)],
+    ids=["unpicklable", "too large"],
+)
+def test_a_request_that_cannot_be_sent_fails_alone(worker, compiled, bad, error):
+    graph = compiled(chain(worker), max_memory=1 << 20)
+    with ReplicaPool([graph], max_batch_size=3, batch_wait_s=0.1) as pool:
+        first, refused, last = map(pool.submit, ["a", bad, "c"])
+        assert isinstance(refused.exception(HANG_SECONDS), error)
+        assert [first.result(HANG_SECONDS), last.result(HANG_SECONDS)] == ["a", "c"]
+
+
+class Session:
+    def __init__(self, name):
+        self.name, self.lock = name, threading.Lock()
+
+
+def named(name):
+    return types.SimpleNamespace(name=name)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_batch_size": 4}], ids=["single", "batched"])
+def test_a_waiting_request_is_captured_as_ray_would_send_it(worker, options):
+    class Local:
+        size = 1
+
+    ray.util.register_serializer(Session, serializer=lambda s: s.name, deserializer=named)
+    array, shared = np.ones(50_000), [1]
+    request = [torch.nn.Linear(4, 1)(torch.ones(4)), Session("a"), Local(), ray.put(5), array]
+    with ReplicaPool([worker], "echo", max_in_flight=1, **options) as pool:
+        futures = [pool.submit([*request, shared, shared]) for _ in range(9)]
+        array[:] = 2
+        del request
+        for future in futures:
+            tensor, session, local, ref, ones, one, other = future.result(HANG_SECONDS)
+            assert (tensor.requires_grad, session.name, type(local)) == (True, "a", Local)
+            assert (ray.get(ref), ones.max(), one is other) == (5, 1, True)
+    ray.util.deregister_serializer(Session)
+
+
+def test_a_waiting_request_meets_selectors_and_tensor_hints(worker, compiled):
+    with InputNode() as inp:
+        graph = compiled(worker.record.bind(inp["a"].with_tensor_transport(), inp["b"]))
+    request = {"a": torch.ones(2, requires_grad=True), "b": [2]}
+    with ReplicaPool([graph], max_retries=1) as pool:
+        for future in (pool.submit(request), pool.submit(**request)):
+            tensor, other = future.result(HANG_SECONDS)
+            assert (tensor.requires_grad, other) == (False, [2])
+
+
+def test_a_restarting_replica_blocks_no_submit_and_its_requests_are_retried(worker, compiled, gate):
+    @ray.remote(num_cpus=0, max_restarts=1)
+    class SlowToReturn:
+        def __init__(self):
+            if ray.get_runtime_context().was_current_actor_reconstructed:
+                gate(None)
+
+        def echo(self, value):
+            return value if gate.is_open() else os._exit(1)
+
+    graphs = [compiled(chain(SlowToReturn.remote()), restart=True), compiled(chain(worker))]
+    with ReplicaPool(graphs, max_retries=1) as pool:
+        assert list(pool.map(range(10))) == list(range(10))
+        gate.until_entered()
+        assert [pool.submit(i).result(HANG_SECONDS) for i in range(10)] == list(range(10))
+        gate.open()
+        eventually(lambda: pool.submit(1).result(HANG_SECONDS) and pool.stats().finished[0])
+
+
+def test_a_callback_that_exits_or_blocks_holds_up_nothing_else(worker, compiled, caplog):
+    graph, may_end, seen = compiled(chain(worker)), threading.Event(), queue.SimpleQueue()
+    graph.submit_with_callback(lambda *_: sys.exit(1), 0)
+    graph.submit_with_callback(lambda *_: may_end.wait(), 0)
+    with ReplicaPool([graph], max_batch_size=2, batch_wait_s=0.05) as pool:
+        pool.submit(1).add_done_callback(lambda _: seen.put(pool.submit(2).result(HANG_SECONDS)))
+        assert seen.get(timeout=HANG_SECONDS) == 2
+        pool.submit(3).add_done_callback(lambda done: (time.sleep(0.1), seen.put(done.result())))
+    assert seen.get_nowait() == 3
+    may_end.set()
+    assert "SystemExit" in caplog.text
+
+
+def test_an_actor_that_has_left_the_pool_exits_with_its_last_handle(worker):
+    old = Worker.remote()
+    with ReplicaPool([old], "pid") as pool:
+        pid = pool.submit().result()
+        pool.add(worker)
+        pool.remove(old)
+        del old
+        eventually(lambda: gc.collect() < 0 or not psutil.pid_exists(pid))

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import socket
 import threading
@@ -17,7 +18,7 @@ import ray_asyncdag
 from ray_asyncdag import GraphMemoryError
 from ray_asyncdag.channels import shared_memory
 from ray_asyncdag.runtime.driver import supervision
-from tests.helpers import Worker, chain, eventually, graph_mappings, run, shared_bytes
+from tests.helpers import HANG_SECONDS, Worker, chain, eventually, graph_mappings, run, shared_bytes
 
 MIB = 1 << 20
 
@@ -186,3 +187,44 @@ def test_the_handover_gives_nothing_to_a_guest_without_the_secret():
 
     with shared_memory.new_region() as region:
         asyncio.run(main())
+
+
+def test_the_oldest_execution_does_not_wait_for_the_inputs_of_later_ones(worker, compiled, gate):
+    def grow(array):
+        return zeros(75 * MIB) if gate(array)[0] == 0 else None
+
+    graph = compiled(chain((worker, grow)), max_memory=100 * MIB)
+    refs = [graph.execute(np.full(15 * MIB, number, "u1")) for number in range(3)]
+    gate.open()
+    assert len(ray.get(refs, timeout=HANG_SECONDS)[0]) == 75 * MIB
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("large", ["results", "both"])
+def test_a_slow_consumer_of_map_is_not_overrun_by_its_own_results(
+    worker, compiled, large, is_async
+):
+    graph = compiled(chain((worker, lambda x: np.full(MIB, np.max(x), "u1"))), max_memory=5 * MIB)
+    items = (np.full(MIB if large == "both" else 1, number, "u1") for number in range(12))
+
+    def consume(number, result):
+        assert result[0] == number
+        time.sleep(1.2 if number == 1 else 0)
+        return number
+
+    async def through_amap():
+        numbers = itertools.count()
+        return [consume(next(numbers), result) async for result in graph.amap(items)]
+
+    if is_async:
+        assert asyncio.run(through_amap()) == list(range(12))
+    else:
+        assert [consume(*pair) for pair in enumerate(graph.map(items))] == list(range(12))
+
+
+def test_a_map_that_is_left_unfinished_holds_up_nothing(worker, compiled):
+    graph = compiled(chain((worker, zeros)), max_memory=8 * MIB)
+    results = graph.map([MIB] * 7)
+    next(results)
+    assert len(run(graph, 1)) == 1
+    assert [len(result) for result in results] == [MIB] * 6

@@ -300,3 +300,17 @@ def test_plain_calls_at_random_moments_never_reach_tensors_in_transit(workers, c
         ray.get(learner.use.remote(train), timeout=HANG_SECONDS)
     ray.get(learner.use.remote(lambda actor: actor.impatience.stop()))
     assert all(ray.get(refs, timeout=HANG_SECONDS))
+
+
+def test_a_tensor_with_attributes_takes_the_tensor_transport(workers, compiled):
+    def mark(rows):
+        tensor = torch.ones(rows, 8)
+        tensor._dynamo_weak_dynamic_indices = {0}
+        return tensor
+
+    with InputNode() as inp:
+        marked = workers[0].apply.bind(mark, inp).with_tensor_transport("nccl", _direct_return=True)
+        dag = workers[1].apply.bind(lambda tensor: (tensor.sum().item(), vars(tensor)), marked)
+    graph = compiled(dag, tensor_backend="gloo")
+    assert run(graph, 50_000) == (400_000, {"_dynamo_weak_dynamic_indices": {0}})
+    assert graph._live.memory.committed_bytes < 100_000

@@ -1,7 +1,8 @@
 """Borrows Ray's serializers and its tracking of ObjectRefs and ActorHandles."""
 
+import contextlib
 import copyreg
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray.cloudpickle
@@ -47,6 +48,16 @@ class RefCollector:
         if not self._was_in_band:
             context.set_out_of_band_serialization()
         return list(refs)
+
+
+@contextlib.contextmanager
+def without_pinning() -> Iterator[None]:
+    """For pickles that are thrown away."""
+    collector = RefCollector()
+    try:
+        yield
+    finally:
+        collector.finish()
 
 
 def refs_pickled_by(dump: Callable[[Any], object], value: object) -> list[Any]:

@@ -11,6 +11,7 @@ from ray.actor import ActorHandle
 from ray.dag import InputNode
 
 import ray_asyncdag
+from ray_asyncdag._ray import serialization
 from ray_asyncdag.checks import whole_number
 from ray_asyncdag.groups.dispatcher import Dispatcher, Limits, PoolStats
 from ray_asyncdag.groups.item_stream import END, Item, ItemStream
@@ -77,7 +78,8 @@ class ReplicaPool:
             )
         # Fails for a method that the actor does not have.
         getattr(replica, self._method)
-        with InputNode() as call:
+        # Ray's `bind` pickles the handle, which would keep the actor alive for good.
+        with InputNode() as call, serialization.without_pinning():
             dag: Any = replica.__ray_call__.bind(
                 functools.partial(_call_method, self._method), call
             )

@@ -79,12 +79,14 @@ def join(instance: object, invitation: Invitation, share: Share) -> dict[int, An
             return host().method(instance, step.method)
 
         spec = lower(share, function_for, invitation.stops_on_error)
-        membership = _Membership(invitation, share, spec, groups)
+        membership = _memberships[invitation.session_id] = _Membership(
+            invitation, share, spec, groups
+        )
+        unless_joined.callback(membership.end)
+        if steps is not None:
+            steps.memory = membership.memory
+        membership.start(instance)
         unless_joined.pop_all()
-    if steps is not None:
-        steps.memory = membership.memory
-    _memberships[invitation.session_id] = membership
-    membership.start(instance)
     return offers
 
 
@@ -182,9 +184,18 @@ class _Membership:
 
     def start(self, instance: object) -> None:
         assert self.program is not None
-        self.events.finishers.program = self.program
-        host().run(instance, self.program, self._on_program_end)
+        program = self.events.finishers.program = self.program
+        # First, since it is what may run out of descriptors.
         supervisor.spawn(self._follow_driver())
+        host().run(instance, program, self._on_program_end)
+
+    def end(self) -> None:
+        _memberships.pop(self._session_id, None)
+        self.events.surrender_refs()
+        self.events.finishers.program = None
+        self.memory.close()
+        self._link.close()
+        pinning.unpin_all(self.memory)
 
     async def _follow_driver(self) -> None:
         helpers = [asyncio.create_task(self._watch_groups())] if self.groups else []
@@ -198,11 +209,7 @@ class _Membership:
             self._stop(is_orderly=False)
             self.memory.mark_left(self._drivers_seats)
         finally:
-            del _memberships[self._session_id]
-            self.events.surrender_refs()
-            self.memory.close()
-            self._link.close()
-            pinning.unpin_all(self.memory)
+            self.end()
             await cancel_all(helpers)
 
     async def _watch_groups(self) -> None:

@@ -108,8 +108,13 @@ class CompiledDAGFuture(Output, compiled_dag_ref.CompiledDAGFuture):
     def add_done_callback(
         self, callback: Callback, *, context: contextvars.Context | None = None
     ) -> None:
-        context = contextvars.copy_context() if context is None else context
-        self._graph._listeners.on(self.get_loop()).watch(self, callback, context)
+        try:
+            self._graph._listeners.on(self.get_loop()).watch(self, callback, context)
+        except KeyboardInterrupt:
+            # A task calls this as it suspends, and could never be woken or cancelled otherwise.
+            self.remove_done_callback(callback)
+            self._graph._listeners.on(self.get_loop()).watch(self, callback, context)
+            raise
 
     def remove_done_callback(self, callback: Callback) -> int:
         return self._graph._listeners.on(self.get_loop()).unwatch(self, callback)

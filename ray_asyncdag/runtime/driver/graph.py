@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import os
-import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
@@ -53,7 +52,7 @@ class CompiledDAG:
         self._get_timeout = live.options.get_timeout
         self._quota = Quota.of(live.options)
         self._background_watch = BackgroundWatch(live)
-        weakref.finalize(self, live.end_when_drained).atexit = False
+        live.end_with(self)
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start an execution, and return a CompiledDAGRef, or a list for a MultiOutputNode.

@@ -56,7 +56,10 @@ class Listener:
             self._epoll.register(eventfd, EACH_WRITE)
             self._neighbours.add(self)
 
-    def watch(self, watched: Watched, callback: Callback, context: contextvars.Context) -> None:
+    def watch(
+        self, watched: Watched, callback: Callback, context: contextvars.Context | None
+    ) -> None:
+        context = contextvars.copy_context() if context is None else context
         self._watched.setdefault(watched, []).append((callback, context))
         if not self._is_scheduled:
             self.schedule()
@@ -117,9 +120,9 @@ class Listener:
             # One at a time, so that Ctrl-C in one callback loses no other.
             for _ in range(len(callbacks := self._watched.get(watched, []))):
                 if callbacks:
-                    callback, context = callbacks.pop(0)
+                    callback, context = callbacks[0]
                     try:
-                        context.run(callback, watched)
+                        context.run(callbacks.pop(0)[0], watched)
                     except (Exception, asyncio.CancelledError) as error:
                         message = f"Exception in callback {callback!r}"
                         self.loop.call_exception_handler({"message": message, "exception": error})

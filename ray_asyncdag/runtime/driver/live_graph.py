@@ -8,6 +8,7 @@ import contextlib
 import math
 import time
 import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,7 @@ class LiveGraph:
         self.memory: _native.Memory | None = None
 
         self.closed_with: GraphClosedError | None = None
-        self.is_collected = self.kills_actors = False
+        self.kills_actors = False
         # When `ray.kill` was last called for one of its actors.
         self.killed_at = -math.inf
         # How long the supervisor waits for running methods once the graph is closed.
@@ -91,10 +92,15 @@ class LiveGraph:
                 self.driver.seal()
             self.close(error, deadline)
 
-    def end_when_drained(self) -> None:
-        """For a graph that was collected. It may run in a finalizer, so it only leaves a note."""
-        self.is_collected = True
-        self.wake_supervisor()
+    def end_with(self, handle: object) -> None:
+        """Once the user's handle is collected, the graph finishes its executions and ends."""
+        self._handle = weakref.ref(handle)
+        # A finalizer only leaves a note. If Ctrl-C cuts it short, the next tick notices.
+        weakref.finalize(handle, lambda: self.wake_supervisor()).atexit = False
+
+    @property
+    def is_collected(self) -> bool:
+        return self._handle() is None
 
     def wait_for_barrier(self, timeout: float | None) -> None:
         """Ray's `execute(x)` blocks if its ref is dropped, and programs rely on that unawares."""

@@ -33,9 +33,11 @@ def start_graph(
     try:
         return _start_graph(dag, options, handle_for)
     except OSError as error:
-        if error.errno != errno.EMFILE or "ulimit" in str(error):
+        cause = getattr(error, "cause", error)
+        if cause.errno != errno.EMFILE or "ulimit" in str(error):
             raise
-        raise OSError(errno.EMFILE, "Cannot open another descriptor; raise `ulimit -n`") from error
+        who = "This process" if cause is error else "An actor"
+        raise OSError(errno.EMFILE, f"{who} has no descriptor left; raise `ulimit -n`") from error
 
 
 def _start_graph(

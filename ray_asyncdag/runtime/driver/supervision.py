@@ -256,6 +256,8 @@ class Supervision:
             await self._stall_log.check(driver, look)
             idle_ticks = idle_ticks + 1 if driver.progress == last_progress else 0
             last_progress = driver.progress
+            if graph.is_collected:
+                self._wake.set()
             if idle_ticks:
                 graph.listeners.wake_all()
             if idle_ticks == _IDLE_TICKS_BEFORE_TRIM:
