@@ -79,6 +79,7 @@ nb::object Memory::new_lease(BlockId block, bool writable, std::unique_ptr<Alias
   lease->block = block;
   lease->size = size;
   lease->writable = writable;
+  lease->stays_unwritten = false;
   return nb::steal(&lease->ob_base);
 }
 

@@ -25,6 +25,7 @@ struct Lease {
   BlockId block;
   std::size_t size;
   bool writable;
+  bool stays_unwritten;  // It was when nothing pointed into it any more.
 
   // Raises OSError if the block cannot be mapped.
   char* data() const;
@@ -85,7 +86,7 @@ class Memory : public std::enable_shared_from_this<Memory> {
   tsl::robin_map<BlockId, Lease*> own_leases_;
   std::map<const char*, Lease*> views_;
   // Aliases that nothing points into, kept for their page tables.
-  tsl::robin_map<std::uint64_t, std::unique_ptr<Alias>> spare_aliases_;
+  tsl::robin_map<std::uint64_t, std::vector<std::unique_ptr<Alias>>> spare_aliases_;
   PageMap page_map_;
   bool has_left_ = false;
   bool is_disowned_ = false;

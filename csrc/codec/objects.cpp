@@ -44,6 +44,7 @@ Encoder::ClassUse& Encoder::use_of(PyTypeObject* type) {
 }
 
 bool Encoder::class_index(PyTypeObject* type) {
+  if (const ClassUse& use = use_of(type); use.is_listed) return length(use.index), true;
   return list_class(type) && (length(use_of(type).index), true);
 }
 

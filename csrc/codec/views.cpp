@@ -25,7 +25,8 @@ nb::object Memory::lend(std::size_t size) {
 }
 
 bool Memory::is_sole_holder(const Lease& lease) {
-  return lease.ob_base.ob_refcnt == 1 && arena().block(lease.block).leases.load() == 1;
+  return Py_REFCNT(const_cast<PyObject*>(&lease.ob_base)) == 1 &&
+         arena().block(lease.block).leases.load() == 1;
 }
 
 nb::object Memory::view(const Lease& lease, bool is_alone, bool writable) {
@@ -37,9 +38,9 @@ nb::object Memory::view(const Lease& lease, bool is_alone, bool writable) {
 
 std::unique_ptr<Alias> Memory::alias_of(BlockId block, bool is_private) {
   if (const auto spare = spare_aliases_.find(spare_key(block, is_private));
-      spare != spare_aliases_.end()) {
-    std::unique_ptr<Alias> alias = std::move(spare.value());
-    return spare_aliases_.erase_fast(spare), std::move(alias);
+      spare != spare_aliases_.end() && !spare->second.empty()) {
+    std::unique_ptr<Alias> alias = std::move(spare.value().back());
+    return spare.value().pop_back(), std::move(alias);
   }
   if (Alias::count() >= kMostAliases) {
     for (Memory* memory : all()) {
@@ -54,6 +55,7 @@ nb::object Memory::freeze(Lease& view, std::size_t size) {
   if (has_left_) return {};
   if (alias.is_private()) {
     if (!alias.is_unwritten(view.size, page_map_)) return {};
+    view.stays_unwritten = Py_REFCNT(&view.ob_base) == 1;
   } else if (!is_sole_holder(view)) {
     if (size < Alias::kSmallestMoved) return {};
     alias.make_private();
@@ -69,9 +71,11 @@ void Memory::make_views_private() {
 
 void Memory::keep_spare(Lease& view) {
   std::unique_ptr<Alias> alias = std::move(view.alias);
-  if (has_left_ || !(alias->recycle() || alias->is_unwritten(view.size, page_map_))) return;
+  if (has_left_) return;
+  if (!alias->recycle() && !view.stays_unwritten && !alias->is_unwritten(view.size, page_map_))
+    return;
   const std::uint64_t key = spare_key(view.block, alias->is_private());
-  spare_aliases_[key] = std::move(alias);
+  spare_aliases_[key].push_back(std::move(alias));
 }
 
 }  // namespace asyncdag

@@ -68,7 +68,9 @@ class Alias {
   // Whether the first `size` bytes of a private alias are certainly still the block's own. Nothing
   // may have been able to write beyond them since the last call.
   bool is_unwritten(std::size_t size, PageMap& page_map) {
-    const long faults = size >= kSmallestMoved ? PageMap::faults() : 0;
+    // Counting faults costs as much as looking at this many bytes' pages.
+    constexpr std::size_t kSmallestCounted = 256 << 10;
+    const long faults = size >= kSmallestCounted ? PageMap::faults() : 0;
     if (faults != 0 && faults == faults_when_unwritten_) return true;
     if (!page_map.is_unwritten(data_, size)) return false;
     faults_when_unwritten_ = faults;
