@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import ray_asyncdag
-from ray_asyncdag import GraphClosedError, ReplicaPool
+from ray_asyncdag import GraphClosedError, RayActorScheduler, ReplicaPool
 from ray_asyncdag.runtime.driver import registry
 from tests.helpers import HANG_SECONDS, chain, eventually, fan, run
 from tests.interrupts import interrupt_each_line
@@ -39,6 +39,11 @@ async def amapped(owner):
     return [item async for item in owner.amap(range(3))]
 
 
+def record(graph):
+    with graph.timeline():
+        graph.submit(1).result()
+
+
 CALLS = {
     "execute": lambda graph: graph.execute(value()).get(),
     "full": lambda graph: [graph.submit(i) for i in range(6)],
@@ -51,7 +56,8 @@ CALLS = {
     "drain": lambda graph: (graph.execute(1), graph.drain()),
     "empty": lambda graph: graph.execute(graph.empty(1 << 18)),
     "refs": lambda graph: graph.execute([ray.put(1)]).get(),
-    "stats": lambda graph: graph.stats(),
+    "stats": lambda graph: (graph.stats(), graph.explain()),
+    "timeline": record,
 }
 
 
@@ -159,6 +165,17 @@ def test_a_pool_goes_on_and_closes(workers, compiled, call, options):
         pool.close()
 
     assert interrupt_each_line(scenario) >= 10
+
+
+def test_a_scheduler_keeps_its_slots(worker):
+    with RayActorScheduler([worker], lambda actor, x: actor.echo.remote(x), 1) as scheduler:
+
+        def scenario(interrupted):
+            interrupted(lambda: ray.get([scheduler.submit(i) for i in range(2)]))
+            assert ray.get([scheduler.submit(i) for i in range(2)], timeout=HANG_SECONDS) == [0, 1]
+            eventually(lambda: scheduler.stats().unfinished == 0)
+
+        assert interrupt_each_line(scenario) >= 20
 
 
 def test_real_signals_at_random_moments_leave_a_pool_working(worker, compiled):

@@ -49,9 +49,8 @@ class RayActorScheduler:
         if not callable(actor_fn):
             raise TypeError(f"actor_fn must be a function, not {type(actor_fn).__name__}.")
         self._actor_fn = actor_fn
-        self._free: deque[int] = deque(
-            [*range(len(self._actors))] * whole_number("queue_max_size", queue_max_size)
-        )
+        self._slots = [*range(len(self._actors))] * whole_number("queue_max_size", queue_max_size)
+        self._free = deque(self._slots)
         self._direct: dict[Ref, int] = {}
         self._relayed: deque[Ref] = deque()
         self._calls: Counter[int] = Counter()
@@ -73,16 +72,21 @@ class RayActorScheduler:
             # Looking costs a tenth of a small call, and not looking keeps large results alive.
             if time.monotonic() > self._next_look or not (self._free or self._relayed):
                 self._collect_finished()
-            if self._relayed or (index := self._take_slot()) is None:
-                ref = self._through_relay(args, kwargs)
-            else:
-                ref = self._directly(index, args, kwargs)
+            try:
+                if self._relayed or (index := self._take_slot()) is None:
+                    ref = self._through_relay(args, kwargs)
+                else:
+                    ref = self._directly(index, args, kwargs)
+            except BaseException:
+                # Ctrl-C may have come while a slot was neither free nor in use.
+                self._free = deque((Counter(self._slots) - Counter(self._direct.values())).elements())
+                raise
             self._submitted += 1
             if not self._is_tidying:
-                self._is_tidying = True
                 threading.Thread(
                     target=self._tidy, name="ray_asyncdag-scheduler", daemon=True
                 ).start()
+                self._is_tidying = True
             return ref
 
     def _take_slot(self) -> int | None:

@@ -6,6 +6,7 @@ import json
 import os
 import struct
 import time
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,8 +67,10 @@ class Timeline:
         self._has_recorded = False
 
     def __enter__(self) -> "Timeline":
-        if self._graph.driver.is_recording:
+        # One that Ctrl-C cut short is recording too, but nobody has it any more.
+        if self._graph.driver.is_recording and self._graph.timeline() is not None:
             raise RuntimeError("This graph is already recording a timeline. End that one first.")
+        self._graph.timeline = weakref.ref(self)
         supervisor.run(self._graph.ask_actors(membership.start_recording, self._capacity))
         self._graph.driver.start_recording(self._capacity)
         return self

@@ -45,6 +45,8 @@ class LiveGraph:
         self.eventfd = shared_memory.new_eventfd()
         self.listeners = Listeners(self.driver, self.eventfd.fileno())
         self.memory: _native.Memory | None = None
+        # The latest Timeline, held weakly.
+        self.timeline: Callable[[], object] = lambda: None
 
         self.closed_with: GraphClosedError | None = None
         self.kills_actors = False
