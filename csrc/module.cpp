@@ -103,7 +103,7 @@ void bind_memory(nb::module_& module) {
     if (lease.memory->has_left()) return nb::none();
     const Arena::Block& block = lease.memory->arena().block(lease.block);
     const auto start = reinterpret_cast<std::uintptr_t>(lease.memory->arena().data(lease.block));
-    return nb::make_tuple(lease.memory, start, block.committed.load(), block.trims);
+    return nb::make_tuple(lease.memory, lease.block, start, block.committed.load(), block.trims);
   });
   module.def(
       "writable_view", [](nb::handle object, std::uintptr_t address, bool is_alone) -> nb::object {
@@ -131,6 +131,7 @@ void bind_memory(nb::module_& module) {
              self.region().close_file();
            })
       .def("trim", [](Memory& self) { self.has_left() ? void() : self.arena().trim(); })
+      .def("trims_of", [](Memory& self, BlockId block) { return self.arena().block(block).trims; })
       .def("limit_runs", [](Memory& self, std::uint64_t limit) { self.region().limit_runs(limit); })
       .def("refund_budget", [](Memory& self) { self.arena().refund_budget(); })
       .def("activity_of",
@@ -177,10 +178,10 @@ void bind_driver(nb::module_& module) {
       }))
       .def("connect",
            [](Driver& self, std::shared_ptr<Memory> memory, const Eventfds& eventfds,
-              nb::list specs) {
+              nb::list specs, const Driver::Rings& sinks, const Driver::Rings& alarms) {
              std::vector<OutboxSpec> outboxes;
              for (nb::handle spec : specs) outboxes.push_back(read_outbox(Fields(spec)));
-             self.connect(memory, eventfds, outboxes);
+             self.connect(memory, eventfds, outboxes, sinks, alarms);
            })
       .def("submit",
            [](Driver& self, nb::tuple args, nb::dict kwargs, bool is_barrier_if_dropped) {

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ray_asyncdag._ray.nodes import with_tensor_transport as with_tensor_transport
     from ray_asyncdag.channels.loans import empty as empty
     from ray_asyncdag.deferral import defer as defer
     from ray_asyncdag.errors import BacklogFullError as BacklogFullError
@@ -31,6 +32,7 @@ _MODULES = {
     "BacklogFullError": "errors",
     "NoReplicaError": "errors",
     "UnsupportedRayError": "errors",
+    "with_tensor_transport": "_ray.nodes",
     "defer": "deferral",
     "empty": "channels.loans",
     "wait_until_schedulable": "groups.readiness",

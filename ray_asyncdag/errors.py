@@ -52,7 +52,7 @@ class TransferError(RayError):
 
 
 class IpcTrialError(RayError):
-    """Compile routes around this. Its args are the writer's seat, the reader's and the cause."""
+    """The graph is routed again. Its one arg lists each failure's writer, reader and cause."""
 
 
 def rebuild(kind: type[_Error], args: tuple[object, ...], state: dict[str, object]) -> _Error:

@@ -5,6 +5,7 @@ from scripts.local_ray import keep_local
 keep_local()
 
 import gc
+import os
 import signal
 import subprocess
 import sys
@@ -33,11 +34,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") or item.get_closest_marker("stand_in"):
         import torch
 
-        if not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+        if item.get_closest_marker("stand_in") and torch.version.cuda:
+            pytest.skip("this torch loads the real NCCL")
+
+
+def pytest_runtest_logreport(report):
+    """Otherwise a run that is cut short would lose all its tracebacks."""
+    if report.failed and (path := os.environ.get("FAILURES_FILE")):
+        with open(path, "a") as file:
+            print(report.nodeid, report.longreprtext, report.capstderr, sep="\n", file=file)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import ctypes
 import os
 import random
 import signal
-import subprocess
 import time
 from unittest import mock
 
@@ -22,24 +21,23 @@ from ray.exceptions import RayChannelError
 
 from ray_asyncdag import _native
 from ray_asyncdag.channels import pinning
-from ray_asyncdag.channels.devices import ipc, own_gpu
+from ray_asyncdag.channels.devices import ipc
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from tests import cuda_stand_in
-from tests.helpers import HANG_SECONDS, ROOT, chain, eventually, run
+from tests.helpers import HANG_SECONDS, chain, eventually, run
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is tested")
+pytestmark = pytest.mark.stand_in
 
 SLOT_BYTES = 1024
 FOR_EVER = 1_000_000
 
 
-@ray.remote(num_cpus=0, max_concurrency=2)
+@ray.remote(num_cpus=0, max_concurrency=3)
 class End:
-    def __init__(self, library_path):
-        self.library = cuda_stand_in.install(library_path)
+    def __init__(self, folder):
+        cuda_stand_in.install(folder, "the only GPU")
+        self.library = cuda_stand_in.cuda
         ipc.SLOT_BYTES = SLOT_BYTES
-        own_gpu.survey = lambda: ("the only GPU", None, None)
-        own_gpu.device = lambda: cuda_stand_in.GPU
 
     def apply(self, function, *values):
         return function(self, *values)
@@ -50,16 +48,15 @@ def on(end, function, *values):
 
 
 @pytest.fixture(scope="module")
-def library_path(tmp_path_factory):
-    path = tmp_path_factory.mktemp("cuda") / "libcuda.so.1"
-    flags = "-std=c++20", "-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-    subprocess.run(["g++", *flags, ROOT / "tests/native/cuda_stand_in.cpp", "-o", path], check=True)
-    return str(path)
+def ends(cluster):
+    ends = [End.remote(cuda_stand_in.build()) for _ in range(2)]
+    yield ends
+    for end in ends:
+        ray.kill(end)
 
 
-@pytest.fixture(scope="module")
-def ends(cluster, library_path):
-    return [End.remote(library_path) for _ in range(2)]
+def set_variable(_, name, value):
+    cuda_stand_in.variable(name).value = value
 
 
 def connect(writer, reader, waits_on_host=False, first_slot=0):
@@ -150,16 +147,21 @@ def test_a_writer_that_waits_for_room_notices_its_readers_abort(ends):
 
 
 @pytest.mark.parametrize("victim", ["writer", "reader"])
-def test_a_stream_that_waits_for_a_dead_peer_is_freed(ends, library_path, victim):
-    survivor, doomed = ends[0], End.remote(library_path)
+def test_a_stream_that_waits_for_a_dead_peer_is_freed_although_queries_block(ends, victim):
+    survivor, doomed = ends[0], End.remote(cuda_stand_in.build())
     writer, reader = (doomed, survivor) if victim == "writer" else (survivor, doomed)
     connect(writer, reader)
     on(doomed, lambda end: end.library.stand_in_stall(FOR_EVER))
     batches = [[bytes(SLOT_BYTES * (ipc.SLOTS + 1))]]
     ray.get([writer.apply.remote(send, batches), reader.apply.remote(receive, batches)])
-    os.kill(on(doomed, lambda _: os.getpid()), signal.SIGKILL)
     assert not on(survivor, lambda end: time.sleep(0.1) or end.lane.is_idle())
-    abort_all(survivor)
+    reading = survivor.apply.remote(lambda _: cuda_stand_in.current_stream().synchronize())
+    on(survivor, set_variable, "cuda_queries_block", 1)
+    aborting = survivor.apply.remote(abort)
+    time.sleep(0.2)
+    os.kill(on(doomed, lambda _: os.getpid()), signal.SIGKILL)
+    assert ray.get([aborting, reading], timeout=HANG_SECONDS) == [(0, True), None]
+    on(survivor, set_variable, "cuda_queries_block", 0)
 
 
 def test_a_wait_on_the_host_never_passes_off_an_aborted_transfer_as_done(ends):
@@ -174,8 +176,6 @@ def test_a_wait_on_the_host_never_passes_off_an_aborted_transfer_as_done(ends):
 
 
 def there_and_back(compiled, first, second):
-    """The stand-in's stream does not order CPU operations. `restart` makes the host wait for it."""
-
     def make(_, size):
         return {"size": size, "parts": [torch.arange(size) * n for n in range(5)]}
 
@@ -183,7 +183,7 @@ def there_and_back(compiled, first, second):
         made = first.apply.bind(make, inp).with_tensor_transport()
         total = second.apply.bind(lambda _, value: sum(value["parts"]), made)
         dag = first.apply.bind(lambda _, tensor: tensor.tolist(), total.with_tensor_transport())
-    return compiled(dag, restart=True)
+    return compiled(dag)
 
 
 def until_nothing_is_held(ends):
@@ -230,27 +230,65 @@ def test_a_failed_trial_falls_back_to_host_memory(ends, compiled, call, outcome)
     until_nothing_is_held(ends)
 
 
-def test_a_gpu_fault_ends_the_graph_although_no_method_sees_it(ends, compiled):
-    graph = there_and_back(compiled, *ends)
-    target = "ray_asyncdag.channels.devices.cuda_lane.CudaLane.is_idle"
-    with patched(ends[0], target, side_effect=RuntimeError("device-side assert")):
-        with pytest.raises(RayChannelError, match="device-side assert"):
-            eventually(lambda: not run(graph, 1))
-        graph.teardown()
+def test_a_trial_that_hangs_falls_back_and_never_holds_the_users_stream(ends, compiled):
+    def queued_by_users():
+        return [on(end, lambda e: e.library.stand_in_queued(0)) for end in ends]
+
+    before = queued_by_users()
+    on(ends[0], set_variable, "cuda_stalls_next_kernel_for", 3000)
+    patience = "ray_asyncdag.runtime.actor.device_groups._TRIAL_SECONDS"
+    with patched(ends[0], patience, new=0.5), patched(ends[1], patience, new=0.5):
+        graph = there_and_back(compiled, *ends)
+    assert "a trial over CUDA IPC failed: it did not end in time" in str(graph.plan)
+    assert run(graph, 2) == [0, 10]
+    assert queued_by_users() == before
     until_nothing_is_held(ends)
 
 
-def test_pinning_never_covers_a_users_array_and_ends_with_the_graph(ends, compiled):
-    def read_as_gpu(end, array):
-        address = array.ctypes.data
-        pinning.pin(array.base, 0)
-        for_gpu = _native.pages_of(array.base)[1] + 8
-        is_pinned = [end.library.stand_in_is_pinned(ctypes.c_void_p(a)) for a in (address, for_gpu)]
-        return is_pinned, ctypes.c_int64.from_address(for_gpu).value
+def test_a_gpu_fault_ends_the_graph_although_no_method_sees_it(ends, compiled):
+    graph = there_and_back(compiled, *ends)
+    run(graph, 1)
+    on(ends[0], set_variable, "cuda_has_faulted", 1)
+    with pytest.raises(RayChannelError, match="CUDA_ERROR_ASSERT"):
+        eventually(lambda: not run(graph, 1))
+    graph.teardown()
+    on(ends[0], set_variable, "cuda_has_faulted", 0)
+    until_nothing_is_held(ends)
 
+
+def read_as_gpu(end, array):
+    with pinning.pinned(array.base, 0):
+        addresses = array.ctypes.data, _native.pages_of(array.base)[2] + 8
+        is_pinned = [end.library.stand_in_is_pinned(ctypes.c_void_p(a)) for a in addresses]
+        return is_pinned, ctypes.c_int64.from_address(addresses[1]).value
+
+
+def test_pinning_never_covers_a_users_array_and_ends_with_the_graph(ends, compiled):
     graph = compiled(chain((ends[1], read_as_gpu)))
     for number, size in enumerate([100_000, 100_000, 120_000, 1_000_000]):
         assert run(graph, np.arange(size) + number) == ([False, True], number + 1)
     assert run(graph, np.arange(10_000)) == ([False, False], 1)
     graph.teardown()
     until_nothing_is_held(ends)
+
+
+def test_pages_that_another_process_trims_are_unpinned(ends, compiled):
+    graph = compiled(chain((ends[1], read_as_gpu)))
+    assert run(graph, np.arange(100_000))[0][1]
+    eventually(lambda: graph._live.trim() or not on(ends[1], lambda e: e.library.stand_in_held()))
+    assert run(graph, np.arange(100_000))[0][1]
+
+
+def test_at_the_cap_old_pins_make_way_and_recent_ones_are_explained(ends, compiled):
+    def is_pinned(megabytes):
+        return run(graph, np.arange(megabytes << 17))[0][1]
+
+    graph = compiled(chain((ends[1], read_as_gpu)))
+    until_nothing_is_held(ends)
+    with (
+        patched(ends[1], "ray_asyncdag.channels.pinning._MOST_BYTES", new=5 << 20),
+        patched(ends[1], "ray_asyncdag.channels.pinning._warn_once"),
+    ):
+        assert [is_pinned(4), is_pinned(2)] == [True, False]
+        assert "5 MiB" in on(ends[1], lambda _: pinning._warn_once.call_args.args[0])
+        eventually(lambda: is_pinned(2))

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import os
 import signal
 import time
@@ -16,7 +17,7 @@ from ray.exceptions import ActorDiedError, RayChannelError
 from ray.experimental.collective import allgather, allreduce, reducescatter
 from ray.experimental.util.types import ReduceOp
 
-from tests import transports
+from tests import cuda_stand_in, transports
 from tests.helpers import HANG_SECONDS, eventually, run
 from tests.transports import edge, reduced
 
@@ -27,12 +28,15 @@ with_collectives = pytest.mark.parametrize("kind", transports.WITH_COLLECTIVES)
 @pytest.fixture(scope="module")
 def actors_by_device(cluster):
     transports.post_office()
-    return {}
+    actors = {}
+    yield actors
+    for actor in itertools.chain(*actors.values()):
+        ray.kill(actor)
 
 
 @pytest.fixture
 def ranks(kind, actors_by_device, workers):
-    if kind.device == "cpu":
+    if kind.device == "cpu" and not kind.uses_stand_ins:
         return workers
     if kind.device not in actors_by_device:
         actors_by_device[kind.device] = kind.actors()
@@ -44,10 +48,7 @@ def ranks(kind, actors_by_device, workers):
 def build(kind, ranks, compiled):
     def build_graph(outputs, actors=None):
         graph = compiled(MultiOutputNode(outputs), **kind.options(actors or ranks))
-        chosen = {str(route.channel) for route in graph.plan.routes}
-        # Between separate GPUs, "auto" may rightly prefer NCCL.
-        may_differ = kind.transport == "auto" and torch.cuda.device_count() >= 4
-        assert kind.channel in chosen or (may_differ and "NCCL" in chosen)
+        assert kind.channel in {str(route.channel) for route in graph.plan.routes}
         return graph
 
     return build_graph
@@ -64,6 +65,7 @@ def samples(seed, device):
         torch.int16,
         torch.cfloat,
         torch.float8_e4m3fn,
+        torch.float8_e5m2fnuz,
         torch.double,
     )
     large = torch.arange(400_000 + seed, device=device, dtype=torch.float32)
@@ -144,7 +146,7 @@ def test_two_methods_of_a_reader_each_get_their_own_value(kind, ranks, build):
         return value.pop().add_(1).tolist()
 
     with InputNode() as inp:
-        value = ranks[0].apply.bind(make, inp).with_tensor_transport(kind.transport)
+        value = kind.mark(ranks[0].apply.bind(make, inp))
         graph = build([ranks[1].apply.bind(spoil, value, value) for _ in range(3)], ranks[:2])
     assert run(graph, 2) == [[1, 1]] * 3
 
@@ -220,7 +222,7 @@ def test_the_writers_next_steps_cannot_change_weights_in_transit(kind, ranks, bu
 
     learner, *readers = ranks
     with InputNode() as inp:
-        weights = learner.use.bind(publish, inp).with_tensor_transport(kind.transport)
+        weights = kind.mark(learner.use.bind(publish, inp))
         learner.use.bind(train, inp)
         graph = build([reader.apply.bind(slow_read, weights) for reader in readers])
     assert list(graph.map(range(8))) == [[{step}, {step}] for step in range(8)]
@@ -246,13 +248,15 @@ def test_a_reader_may_call_the_writer_whose_tensor_waits_for_it(kind, ranks, bui
     def call_writer(_):
         time.sleep(0.1)
         ray.get(writer.use.remote(train_once))
+        # This needs the writer's stream, which a send that waited there would hold up.
+        ray.get(writer.use.remote(lambda actor: extremes(actor.seen[0])), timeout=HANG_SECONDS)
 
     writer, reader, _ = ranks
     count = 20_000_000 if kind.channel != "the given communicator" else 1000
     ray.get(writer.use.remote(keep_weights, count, kind.device))
     with InputNode() as inp:
         weights = writer.use.bind(lambda actor, _: actor.seen[0], inp)
-        weights.with_tensor_transport(kind.transport)
+        kind.mark(weights)
         called = reader.apply.bind(call_writer, inp)
         graph = build([reader.apply.bind(lambda _, t: extremes(t), called, weights)], ranks[:2])
     assert [run(graph, None) for _ in range(3)] == [[(step, step)] for step in range(3)]
@@ -274,7 +278,7 @@ def test_a_swap_keeps_what_was_returned_while_it_waits(
         other = compiled(early.use.bind(train_once, inp))
     with InputNode() as inp:
         sent = [actor.use.bind(publish, rank, inp) for rank, actor in enumerate(pair)]
-        swapped = [node.with_tensor_transport(kind.transport) for node in reversed(sent)]
+        swapped = [kind.mark(node) for node in reversed(sent)]
         graph = build([a.apply.bind(extremes, t) for a, t in zip(pair, swapped, strict=True)], pair)
     refs = graph.execute(None)
     eventually((tmp_path / str(1 - late)).exists)
@@ -297,10 +301,8 @@ def test_a_swap_keeps_what_was_returned_while_it_waits(
 def test_the_driver_and_the_writer_may_read_the_same_value(kind, ranks, build):
     a, b, _ = ranks
     with InputNode() as inp:
-        given = inp.with_tensor_transport(
-            kind.transport, "cuda" if kind.device == "cuda" else "default"
-        )
-        value = a.apply.bind(lambda t: t * 2, given).with_tensor_transport(kind.transport)
+        given = kind.mark(inp, "cuda" if kind.device == "cuda" else "default")
+        value = kind.mark(a.apply.bind(lambda t: t * 2, given))
         graph = build(
             [value, a.apply.bind(torch.sum, value), b.apply.bind(torch.max, value)], [a, b]
         )
@@ -420,7 +422,12 @@ def test_an_input_may_go_to_the_gpu_without_blocking(kind, ranks, build):
 
 
 can_block = pytest.mark.parametrize(
-    "kind", [p for p in transports.ALL if p.id in ("gloo", "gloo-overlap", "nccl", "ipc")]
+    "kind",
+    [
+        p
+        for p in transports.ALL
+        if p.id.removeprefix("stand-in-") in ("gloo", "gloo-overlap", "nccl", "ipc")
+    ],
 )
 
 
@@ -429,10 +436,11 @@ def held_up_transfer(kind, writer, reader, gate):
     with InputNode() as inp:
         held = reader.apply.bind(gate, inp)
         tensor = writer.apply.bind(lambda n: torch.ones(n, device=kind.device), inp)
-        tensor.with_tensor_transport(kind.transport)
+        kind.mark(tensor)
         return [reader.use.bind(lambda actor, _, t: actor.seen.append(int(t.sum())), held, tensor)]
 
 
+@pytest.mark.fault
 @can_block
 def test_teardown_frees_a_writer_that_is_in_a_transfer(kind, ranks, build, gate, dag_context):
     a, b, c = ranks
@@ -446,6 +454,7 @@ def test_teardown_frees_a_writer_that_is_in_a_transfer(kind, ranks, build, gate,
     assert run(build(outputs, [a, c]), 5) == [5]
 
 
+@pytest.mark.fault
 @can_block
 @pytest.mark.parametrize("victim", ["writer", "reader"])
 def test_a_death_during_a_transfer_is_an_error_not_half_a_tensor(kind, ranks, build, gate, victim):
@@ -469,25 +478,26 @@ def test_a_death_during_a_transfer_is_an_error_not_half_a_tensor(kind, ranks, bu
     assert run(build(outputs, ranks[:2]), 5) == [5]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", [p for p in transports.ALL if p.id in ("nccl", "ipc")])
+@pytest.mark.fault
+@pytest.mark.parametrize("kind", [p for p in transports.ALL if p.id.endswith(("nccl", "ipc"))])
 @pytest.mark.parametrize("fault", ["death", "GPU fault"])
 def test_a_stream_that_waits_for_a_lost_writer_is_freed(kind, ranks, build, fault):
     """The reader is in two groups, and the transfer that is stuck is not in the first."""
 
     def make(is_last):
-        tensor = torch.ones(1000, device="cuda")
+        tensor = torch.ones(1000, device=kind.device)
+        if kind.uses_stand_ins:
+            cuda_stand_in.variable("cuda_has_faulted").value = is_last and fault != "death"
+            cuda_stand_in.variable("cuda_stalls_next_kernel_for").value = 5000 * is_last
+            return tensor
         torch.cuda._sleep(2_000_000_000 if is_last else 1)
         return tensor[torch.arange(1000, device="cuda") + 1000 * (is_last and fault != "death")]
 
     healthy, reader, doomed = ranks[0], ranks[1], kind.actors(first_rank=3, count=1)[0]
     pid = ray.get(doomed.pid.remote())
     with InputNode() as inp:
-        first = healthy.apply.bind(lambda _: torch.ones(9, device="cuda"), inp)
-        edges = [
-            node.with_tensor_transport(kind.transport)
-            for node in (first, doomed.apply.bind(make, inp))
-        ]
+        first = healthy.apply.bind(lambda _: torch.ones(9, device=kind.device), inp)
+        edges = [kind.mark(node) for node in (first, doomed.apply.bind(make, inp))]
         graph = build([reader.apply.bind(lambda *t: int(torch.cat(t).sum()), *edges)])
     assert run(graph, False) == [1009]
     refs = graph.execute(True)
@@ -497,5 +507,26 @@ def test_a_stream_that_waits_for_a_lost_writer_is_freed(kind, ranks, build, faul
     with pytest.raises(ActorDiedError if fault == "death" else RayChannelError):
         ray.get(refs, timeout=HANG_SECONDS)
     graph.teardown()
-    outputs = edge(kind, healthy, lambda n: torch.ones(n, device="cuda"), [reader], extremes)
+    ray.kill(doomed)
+    outputs = edge(kind, healthy, lambda n: torch.ones(n, device=kind.device), [reader], extremes)
     assert run(build(outputs), 5) == [(1, 1)]
+
+
+@pytest.mark.parametrize("kind", [p for p in transports.ALL if "nccl" in p.id or "ipc" in p.id])
+def test_a_reader_takes_plain_calls_while_its_writer_waits_for_another(kind, ranks, build):
+    """The writer sends to `slow` first, which meanwhile needs the stream of `waiting`."""
+    writer, slow, waiting = ranks
+
+    def ones(size):
+        return torch.ones(size, device=kind.device)
+
+    def call_waiting(_):
+        time.sleep(0.2)
+        ray.get(waiting.apply.remote(lambda: extremes(ones(1))), timeout=HANG_SECONDS)
+
+    with InputNode() as inp:
+        both = writer.apply.options(num_returns=2).bind(lambda n: (ones(n), ones(n)), inp)
+        called = slow.apply.bind(call_waiting, inp)
+        first = slow.apply.bind(lambda _, t: extremes(t), called, kind.mark(both[0]))
+        graph = build([first, waiting.apply.bind(extremes, kind.mark(both[1]))])
+    assert run(graph, 3) == [(1, 1)] * 2

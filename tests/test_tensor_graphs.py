@@ -18,6 +18,7 @@ from ray.experimental.channel import CPUCommunicator, accelerator_context
 from ray.experimental.collective import allgather, allreduce
 from ray.experimental.util.types import ReduceOp
 
+import ray_asyncdag
 from ray_asyncdag.compiler.tensor_plan import Receive, Site
 from ray_asyncdag.compiler.verify import verify
 from ray_asyncdag.runtime.actor import in_transit
@@ -26,13 +27,13 @@ from tests.helpers import HANG_SECONDS, Worker, run
 from tests.test_compiler import Unplaced, plan_of
 from tests.transports import GLOO, PostalCommunicator, edge
 
-NO_CUPY = {"nccl_problem": "CuPy is not installed", "ipc_problem": "cuda-bindings is not installed"}
+NO_NCCL = {"nccl_problem": "its NCCL is 2.21", "ipc_problem": "cuda-bindings is not installed"}
 
 
 def planned(sites, transport="auto", device="default", **setting):
     writer, *readers = (Unplaced(f"Actor{i}") for i in range(len(sites)))
     with InputNode() as inp:
-        value = writer.bind("make", inp).with_tensor_transport(transport, device)
+        value = ray_asyncdag.with_tensor_transport(writer.bind("make", inp), transport, device)
         dag = MultiOutputNode([reader.bind("read", value) for reader in readers])
     return plan_of(dag, sites=dict(enumerate(sites, start=1)), **setting)
 
@@ -40,20 +41,16 @@ def planned(sites, transport="auto", device="default", **setting):
 @pytest.mark.parametrize(
     ("sites", "extra", "channel", "reason"),
     [
-        ([Site("h", "0"), Site("h", "0")], {}, "CUDA IPC", "each other's GPU"),
-        ([Site("h", "0"), Site("h", "1")], {}, "CUDA IPC", "each other's GPU"),
-        ([Site("h", "0"), Site("h", "0"), Site("h", "1")], {}, "CUDA IPC", "each other's GPU"),
-        ([Site("h", "0"), Site("h", "1"), Site("h", "2")], {}, "NCCL", "one broadcast"),
-        ([Site("h", "0"), Site("far", "1")], {}, "NCCL", "different hosts"),
-        ([Site("h", "0"), Site("h", "1")], {"failed_ipc": {("0", "1")}}, "NCCL", "trial"),
-        (
-            [Site("h", "0"), Site("h", "0")],
-            {"failed_ipc": {("0", "0")}},
-            "host memory",
-            "share a GPU",
-        ),
+        ([Site("h", "0"), Site("h", "0")], {}, "CUDA IPC", "share one GPU"),
+        ([Site("h", "0"), Site("h", "1")], {}, "NCCL", "different GPUs"),
+        ([Site("h", "0"), Site("h", "1")], {"transport": "ipc"}, "CUDA IPC", "asked for"),
+        ([Site("h"), Site("h")], {"transport": "ipc", "uses_gloo": True}, "gloo", "tensor_backend"),
+        ([Site("h", "0"), Site("h", "0"), Site("h", "1")], {}, "host memory", "some do not"),
+        ([Site("h", "0"), Site("h", "1"), Site("h", "2")], {}, "NCCL", "different GPUs"),
+        ([Site("h", "0"), Site("far", "1")], {}, "NCCL", "different GPUs"),
+        ([Site("h", "0")] * 2, {"failed_ipc": {("0", "0"): "why"}}, "host memory", "failed: why"),
         ([Site("h", "0"), Site("h")], {}, "host memory", "no GPU"),
-        ([Site("h", "0"), Site("h", "1", **NO_CUPY)], {}, "host memory", "CuPy is not installed"),
+        ([Site("h", "0"), Site("h", "1", **NO_NCCL)], {}, "host memory", "its NCCL is 2.21"),
         ([Site("h", "0"), Site("h", "1")], {"device": "cpu"}, "host memory", "land on the CPU"),
         ([Site("h", "0"), Site("h", "1")], {"transport": "shm"}, "host memory", "asked for"),
         ([Site("h", "0"), Site("h", "1")], {"transport": "nccl"}, "NCCL", "asked for"),
@@ -69,13 +66,36 @@ def test_the_plan_says_which_channel_and_why(sites, extra, channel, reason):
     ("sites", "setting", "words"),
     [
         ([Site("h", "0"), Site("h")], {}, "Actor1 cannot use NCCL: it has no GPU.*gloo"),
-        ([Site("h", "0", **NO_CUPY), Site("h", "1")], {}, r"ray_asyncdag\[cupy-cuda12x\]"),
+        ([Site("h", "0", **NO_NCCL), Site("h", "1")], {}, "its NCCL is 2.21.*torch 2.7"),
         ([Site("h", "0"), Site("h", "1")], {"may_create_groups": False}, "no custom communicator"),
     ],
 )
 def test_nccl_that_cannot_work_is_refused_with_the_remedy(sites, setting, words):
     with pytest.raises(ValueError, match=words):
         planned(sites, "nccl", **setting)
+
+
+@pytest.mark.parametrize(
+    ("sites", "words"),
+    [
+        ([Site("h", "0"), Site("far", "1")], "different hosts"),
+        ([Site("h", "0"), Site("h")], "no GPU"),
+        ([Site("h", "0"), Site("h", "1", **NO_NCCL)], "cuda-bindings is not installed"),
+    ],
+)
+def test_ipc_that_cannot_work_is_refused_with_the_remedy(sites, words):
+    with pytest.raises(ValueError, match=f'{words}.*transport="auto"'):
+        planned(sites, "ipc")
+
+
+def test_under_install_a_nodes_own_method_takes_ipc(installed):
+    with InputNode() as inp:
+        dag = Unplaced("B").bind(
+            "read", Unplaced("A").bind("make", inp).with_tensor_transport("ipc")
+        )
+    assert "CUDA IPC was asked for" in str(
+        plan_of(dag, sites={1: Site("h", "0"), 2: Site("h", "1")})
+    )
 
 
 def test_many_readers_share_one_broadcast_and_the_verifier_misses_no_reader():

@@ -13,7 +13,9 @@ import torch
 from ray.dag import InputNode
 from ray.experimental.channel import Communicator
 
+import ray_asyncdag
 from benchmarks.gpu_actors import options_for_gpu_actor
+from tests import cuda_stand_in
 from tests.helpers import Worker
 
 
@@ -104,6 +106,18 @@ def reduced(tensors, op):
     return (total / len(tensors)).to(total.dtype) if op == "AVG" else total
 
 
+def on_stand_ins(gpu_name, **options):
+    """An actor whose CUDA and NCCL are those of tests/cuda_stand_in.py."""
+    return _StandInWorker.options(**options).remote(cuda_stand_in.build(), gpu_name)
+
+
+@ray.remote(num_cpus=0)
+class _StandInWorker(Worker.__ray_actor_class__):
+    def __init__(self, folder, gpu_name):
+        super().__init__()
+        cuda_stand_in.install(folder, gpu_name)
+
+
 @dataclasses.dataclass(frozen=True)
 class Kind:
     """`channel` is what the Plan must then have chosen."""
@@ -112,12 +126,18 @@ class Kind:
     transport: str = "nccl"
     device: str = "cpu"
     overlaps: bool = False
+    uses_stand_ins: bool = False
 
     def actors(self, first_rank=0, count=3):
-        if self.device == "cpu":
-            return [Worker.remote() for _ in range(count)]
         ranks = range(first_rank, first_rank + count)
+        if self.uses_stand_ins:
+            return [on_stand_ins(rank) for rank in ranks]
+        if self.device == "cpu":
+            return [Worker.remote() for _ in ranks]
         return [Worker.options(**options_for_gpu_actor(rank, 4)).remote() for rank in ranks]
+
+    def mark(self, node, *args, **kwargs):
+        return ray_asyncdag.with_tensor_transport(node, self.transport, *args, **kwargs)
 
     def options(self, actors):
         options = {"_overlap_gpu_communication": self.overlaps}
@@ -133,11 +153,18 @@ def _on_gpu(name, *args, **kwargs):
     return pytest.param(Kind(*args, device="cuda", **kwargs), id=name, marks=pytest.mark.gpu)
 
 
+def _on_stand_ins(name, *args, **kwargs):
+    kind = Kind(*args, uses_stand_ins=True, **kwargs)
+    return pytest.param(kind, id=f"stand-in-{name}", marks=pytest.mark.stand_in)
+
+
 GLOO = Kind("gloo")
 WITH_COLLECTIVES = [
     pytest.param(GLOO, id="gloo"),
     pytest.param(Kind("gloo", overlaps=True), id="gloo-overlap"),
     pytest.param(Kind("the given communicator"), id="communicator"),
+    _on_stand_ins("nccl", "NCCL"),
+    _on_stand_ins("nccl-overlap", "NCCL", overlaps=True),
     _on_gpu("nccl", "NCCL"),
     _on_gpu("nccl-overlap", "NCCL", overlaps=True),
 ]
@@ -145,13 +172,15 @@ ALL = [
     *WITH_COLLECTIVES,
     pytest.param(Kind("host memory", "shm"), id="host"),
     _on_gpu("staging", "host memory", "shm"),
-    _on_gpu("ipc", "CUDA IPC", "auto"),
-    _on_gpu("ipc-overlap", "CUDA IPC", "auto", overlaps=True),
+    _on_stand_ins("ipc", "CUDA IPC", "ipc"),
+    _on_stand_ins("ipc-overlap", "CUDA IPC", "ipc", overlaps=True),
+    _on_gpu("ipc", "CUDA IPC", "ipc"),
+    _on_gpu("ipc-overlap", "CUDA IPC", "ipc", overlaps=True),
 ]
 
 
 def edge(kind, writer, make, readers, read, **hint):
     """The writer applies `make` to the input, and each reader applies `read` to the result."""
     with InputNode() as inp:
-        value = writer.apply.bind(make, inp).with_tensor_transport(kind.transport, **hint)
+        value = kind.mark(writer.apply.bind(make, inp), **hint)
         return [reader.apply.bind(read, value) for reader in readers]

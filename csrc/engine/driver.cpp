@@ -7,13 +7,14 @@ namespace asyncdag {
 
 Driver::Connection::Connection(std::shared_ptr<Memory> shared,
                                const std::unordered_map<std::uint32_t, int>& eventfds,
-                               const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec)
+                               const std::vector<OutboxSpec>& outboxes, const Rings& sink_rings,
+                               const Rings& alarm_rings)
     : memory(std::move(shared)),
       doorbells(memory->region(), eventfds),
       bell(doorbells.of(memory->seat())) {
   for (const OutboxSpec& outbox : outboxes) inputs.emplace_back(*memory, doorbells, outbox);
-  for (const std::uint32_t ring : spec.sinks) sinks.emplace_back(*memory, ring);
-  for (const std::uint32_t ring : spec.alarms) alarms.emplace_back(*memory, ring);
+  for (const std::uint32_t ring : sink_rings) sinks.emplace_back(*memory, ring);
+  for (const std::uint32_t ring : alarm_rings) alarms.emplace_back(*memory, ring);
 }
 
 Driver::Driver(DriverSpec spec, nb::object events)
@@ -21,8 +22,10 @@ Driver::Driver(DriverSpec spec, nb::object events)
 
 void Driver::connect(std::shared_ptr<Memory> memory,
                      const std::unordered_map<std::uint32_t, int>& eventfds,
-                     const std::vector<OutboxSpec>& outboxes) {
-  auto connection = std::make_shared<Connection>(std::move(memory), eventfds, outboxes, spec_);
+                     const std::vector<OutboxSpec>& outboxes, const Rings& sinks,
+                     const Rings& alarms) {
+  auto connection =
+      std::make_shared<Connection>(std::move(memory), eventfds, outboxes, sinks, alarms);
   wanted_ = std::max(wanted_, retired_);
   connection->memory->region().oldest_execution().store(retired_);
   ++progress_;
@@ -84,7 +87,7 @@ nb::object Driver::new_execution(bool is_barrier_if_dropped, std::size_t input_b
 std::uint64_t Driver::admit(nb::handle handle, Nanos began) {
   Execution* execution = nb::inst_ptr<Execution>(handle);
   execution->index_ = submitted_;
-  in_flight(submitted_) = {execution, spec_.sinks.size(), false, began};
+  in_flight(submitted_) = {execution, spec_.sinks, false, began};
   return submitted_++;
 }
 

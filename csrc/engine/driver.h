@@ -22,9 +22,8 @@ struct DriverSpec {
   // Any other number of positional arguments goes to `events.select`.
   std::size_t fewest_positional, too_many_positional;
   bool takes_other_keywords;
-  std::vector<std::uint32_t> sinks;    // The rings of the outputs and leaves.
-  std::vector<std::uint32_t> outputs;  // For each output, its place in `sinks`.
-  std::vector<std::uint32_t> alarms;
+  std::size_t sinks;                   // How many outputs and leaves report to the driver.
+  std::vector<std::uint32_t> outputs;  // For each output, its place among the sinks.
   std::uint32_t window;
   bool has_independent_outputs, stops_on_error;
 };
@@ -40,12 +39,14 @@ class Execution;
 
 class Driver : public std::enable_shared_from_this<Driver> {
  public:
+  using Rings = std::vector<std::uint32_t>;
+
   // `events` is a DriverEvents (ray_asyncdag/runtime/driver/events.py).
   Driver(DriverSpec spec, nb::object events);
 
   void connect(std::shared_ptr<Memory> memory,
                const std::unordered_map<std::uint32_t, int>& eventfds,
-               const std::vector<OutboxSpec>& outboxes);
+               const std::vector<OutboxSpec>& outboxes, const Rings& sinks, const Rings& alarms);
   // Lets no further step start, and wakes every process.
   void halt();
   // Ends the unfinished executions from `first` on with `error`.
@@ -107,7 +108,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
 
   struct Connection {
     Connection(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>&,
-               const std::vector<OutboxSpec>& outboxes, const DriverSpec& spec);
+               const std::vector<OutboxSpec>& outboxes, const Rings& sinks, const Rings& alarms);
     std::shared_ptr<Memory> memory;
     Doorbells doorbells;
     Doorbell bell;

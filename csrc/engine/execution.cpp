@@ -29,7 +29,7 @@ Execution::Execution(std::shared_ptr<Driver> driver, bool is_barrier_if_dropped,
                      std::size_t input_bytes)
     : driver_(std::move(driver)),
       input_bytes_(input_bytes),
-      messages_(driver_->spec_.sinks.size()),
+      messages_(driver_->spec_.sinks),
       is_barrier_if_dropped_(is_barrier_if_dropped) {}
 
 Execution::~Execution() {

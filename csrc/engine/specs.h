@@ -52,9 +52,8 @@ inline DriverSpec read_driver_spec(nb::handle object) {
           Fields(spec.object("positional")).get("start"),
           Fields(spec.object("positional")).get("stop"),
           spec.get<bool>("takes_other_keywords"),
-          spec.numbers("sinks"),
+          spec.get("sinks"),
           spec.numbers("outputs"),
-          spec.numbers("alarms"),
           spec.get("window"),
           spec.get<bool>("has_independent_outputs"),
           spec.get<bool>("stops_on_error")};

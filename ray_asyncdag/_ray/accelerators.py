@@ -1,10 +1,12 @@
 """What Ray knows about accelerators, read without importing its channel code."""
 
-import os
 import sys
 from typing import Any
 
 import ray
+import ray._private.accelerators
+
+from ray_asyncdag._ray import private
 
 _CHANNELS = "ray.experimental.channel"
 
@@ -22,10 +24,21 @@ def is_rays_cpu_communicator(communicator: Any) -> bool:
     return (kind.__module__, kind.__name__) == (f"{_CHANNELS}.cpu_communicator", "CPUCommunicator")
 
 
+def _visible_gpus() -> list[str] | None:
+    """Each maker has its own variable for this, and Ray knows which. None means all."""
+    manager = private(ray._private.accelerators, "get_accelerator_manager_for_resource")("GPU")
+    visible: list[str] | None = manager.get_current_process_visible_accelerator_ids()
+    return visible
+
+
 def own_gpu_positions() -> list[int]:
-    """CUDA's numbers for the GPUs that Ray assigned to this actor."""
+    """Torch's numbers for the GPUs that Ray assigned to this actor."""
     assigned = [str(gpu) for gpu in ray.get_gpu_ids()]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
+    if not assigned or (visible := _visible_gpus()) is None:
         return [int(gpu) for gpu in assigned]
-    return [position for position, gpu in enumerate(visible.split(",")) if gpu in assigned]
+    return [position for position, gpu in enumerate(visible) if gpu in assigned]
+
+
+def name_of_gpu(position: int) -> str:
+    visible = _visible_gpus()
+    return f"{ray.get_runtime_context().get_node_id()}:{visible[position] if visible else position}"

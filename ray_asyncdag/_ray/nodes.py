@@ -3,13 +3,17 @@
 An InputNode answers any unknown attribute with a new selector, so state is read through vars().
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.dag import ClassMethodNode, DAGNode
 
 from ray_asyncdag._ray import private
 
+_Node = TypeVar("_Node", bound=DAGNode)
+
 _OUTPUT_MARK = "is_cgraph_output_node"
+_TRANSPORT_MARK = "ray_asyncdag_transport"
+_with_rays_transport = DAGNode.with_tensor_transport
 
 
 def upstream(node: DAGNode) -> list[DAGNode]:
@@ -50,6 +54,15 @@ def mark_compiled_output(node: DAGNode) -> None:
     vars(node)[_OUTPUT_MARK] = True
 
 
+def with_tensor_transport(node: _Node, transport: Any = "auto", *args: Any, **kwargs: Any) -> _Node:
+    """Like the node's own method, and it also takes the transport "ipc"."""
+    is_ours = isinstance(transport, str) and transport == "ipc"
+    _with_rays_transport(node, "auto" if is_ours else transport, *args, **kwargs)
+    if is_ours:
+        setattr(private(node, "_type_hint"), _TRANSPORT_MARK, transport)
+    return node
+
+
 def tensor_hint(node: DAGNode) -> dict[str, Any] | None:
     """What `with_tensor_transport` was given, with a Communicator under "communicator"."""
     hint = private(node, "_type_hint")
@@ -61,7 +74,7 @@ def tensor_hint(node: DAGNode) -> dict[str, Any] | None:
     is_accelerated = not is_auto and hint.transport == "accelerator"
     named = "accelerator" if is_accelerated else "shm"
     return {
-        "transport": "auto" if is_auto else named,
+        "transport": getattr(hint, _TRANSPORT_MARK, "auto" if is_auto else named),
         "communicator": None if is_auto else hint.get_custom_communicator(),
         "device": hint.device.value.replace("gpu", "cuda"),
         "static_shape": bool(private(hint, "_static_shape")),

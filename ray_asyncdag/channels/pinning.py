@@ -7,56 +7,125 @@ Without cuda-bindings, or where locking fails, the driver stages the copies, whi
 """
 
 import contextlib
+import functools
+import logging
 import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ray_asyncdag import _native
 from ray_asyncdag.channels.devices import own_gpu
 
 _SMALLEST_BYTES = 1 << 18
 _MOST_BYTES = 1 << 30
-
-_lock = threading.RLock()
-# For each locked address, what `_native.pages_of` said, which keeps it mapped; and the GPU.
-_pinned: dict[int, tuple[tuple[_native.Memory, int, int, int], int]] = {}
-_has_failed = False
+# Locking costs many copies, so a block that was used this recently keeps its place.
+_RECENT_SECONDS = 1.0
+_SWEEP_SECONDS = 0.25
 
 
-def pin(lease: _native.Lease, gpu: int) -> None:
-    global _has_failed
+@dataclass
+class _Pin:
+    # It keeps the pages mapped.
+    memory: _native.Memory
+    block: int
+    start: int
+    size: int
+    trims: int
+    gpu: int
+    users: int = 0
+    used_at: float = 0.0
+
+    def is_stale(self) -> bool:
+        """Locked pages stay in memory after their block has given them back."""
+        return self.memory.has_left or self.memory.trims_of(self.block) != self.trims
+
+
+_lock = threading.Lock()
+_pins: dict[int, _Pin] = {}
+_has_failed = _is_sweeping = False
+
+
+@contextlib.contextmanager
+def pinned(lease: _native.Lease, gpu: int) -> Iterator[None]:
+    """Copy inside the block, and wait there for the copy to end."""
+    with _lock:
+        if pin := _pin_for(lease, gpu):
+            pin.users += 1
+    try:
+        yield
+    finally:
+        if pin:
+            with _lock:
+                pin.users, pin.used_at = pin.users - 1, time.monotonic()
+
+
+def _pin_for(lease: _native.Lease, gpu: int) -> _Pin | None:
+    global _has_failed, _is_sweeping
     cuda = own_gpu.driver_calls()
     if _has_failed or cuda is None or not (pages := _native.pages_of(lease)):
-        return
-    _, start, size, _ = pages
-    with _lock:
-        if start in _pinned and _pinned[start][0] == pages:
-            return
-        # A trimmed block has new pages, and the GPU would still use the old ones.
-        _unpin(start)
-        if size < _SMALLEST_BYTES or size + _pinned_bytes() > _MOST_BYTES:
-            return
-        try:
-            with cuda.on_gpu(gpu):
-                cuda.pin(start, size)
-        except cuda.CudaError:
-            _has_failed = True
-        else:
-            _pinned[start] = pages, gpu
+        return None
+    pin = _Pin(*pages, gpu)
+    if known := _pins.get(pin.start):
+        if (known.size, known.trims) == (pin.size, pin.trims):
+            return known
+        _unpin(known)
+    if pin.size < _SMALLEST_BYTES or not _make_room(pin.size):
+        return None
+    try:
+        with cuda.on_gpu(gpu):
+            cuda.pin(pin.start, pin.size)
+    except cuda.CudaError as error:
+        _has_failed = True
+        _warn_once(f"CUDA refused to pin memory ({error})")
+        return None
+    _pins[pin.start] = pin
+    if not _is_sweeping:
+        threading.Thread(target=_sweep, args=(gpu,), name="ray_asyncdag-pins", daemon=True).start()
+        _is_sweeping = True
+    return pin
 
 
-def _pinned_bytes() -> int:
-    return sum(size for (_, _, size, _), _ in _pinned.values())
+def _make_room(size: int) -> bool:
+    excess = size + sum(pin.size for pin in _pins.values()) - _MOST_BYTES
+    recent = time.monotonic() - _RECENT_SECONDS
+    idle = [pin for pin in _pins.values() if not pin.users and pin.used_at < recent]
+    if excess > sum(pin.size for pin in idle):
+        _warn_once(f"The blocks in use exceed the {_MOST_BYTES >> 20} MiB that may be pinned")
+        return False
+    for pin in sorted(idle, key=lambda pin: pin.used_at):
+        if excess > 0:
+            _unpin(pin)
+            excess -= pin.size
+    return True
 
 
-def unpin_all(memory: _native.Memory) -> None:
-    with _lock:
-        for start in [start for start, (pages, _) in _pinned.items() if pages[0] is memory]:
-            _unpin(start)
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logging.getLogger("ray_asyncdag").warning("%s, so some GPU copies are slower.", reason)
 
 
-def _unpin(start: int) -> None:
-    if start in _pinned:
-        cuda = own_gpu.driver_calls()
-        # It fails once the GPU has faulted, which must not stop a teardown.
-        with contextlib.suppress(cuda.CudaError), cuda.on_gpu(_pinned[start][1]):
-            cuda.unpin(start)
-        del _pinned[start]
+def _sweep(gpu: int) -> None:
+    """On a thread of its own, since any process may trim a block, and unpinning may block."""
+    global _is_sweeping
+    cuda = own_gpu.driver_calls()
+    with contextlib.suppress(cuda.CudaError), cuda.on_gpu(gpu):
+        cuda.ignore_captures_of_other_threads()
+    while True:
+        time.sleep(_SWEEP_SECONDS)
+        with _lock:
+            for start in [
+                start for start, pin in _pins.items() if not pin.users and pin.is_stale()
+            ]:
+                _unpin(_pins[start])
+            if not _pins:
+                _is_sweeping = False
+                return
+
+
+def _unpin(pin: _Pin) -> None:
+    cuda = own_gpu.driver_calls()
+    # It fails once the GPU has faulted.
+    with contextlib.suppress(cuda.CudaError), cuda.on_gpu(pin.gpu):
+        cuda.unpin(pin.start)
+    del _pins[pin.start]

@@ -1,5 +1,6 @@
 """Torch tensors as raw bytes in host memory. Nothing imports torch until a tensor arrives."""
 
+import contextlib
 import ctypes
 import math
 import sys
@@ -106,9 +107,8 @@ def gather(tensor: "torch.Tensor", address: int, lease: _native.Lease | None) ->
         staged = _gathered(tensor, bytearray(tensor.nbytes))
         ctypes.memmove(address, staged.data_ptr(), tensor.nbytes)
         return
-    if tensor.is_cuda:
-        pinning.pin(lease, tensor.device.index)
-    _gathered(tensor, _bytes_at(address, tensor.nbytes))
+    with pinning.pinned(lease, tensor.device.index) if tensor.is_cuda else contextlib.nullcontext():
+        _gathered(tensor, _bytes_at(address, tensor.nbytes))
 
 
 def _gathered(tensor: "torch.Tensor", buffer: Any) -> "torch.Tensor":
@@ -129,8 +129,8 @@ def load(
     size = math.prod(shape) * dtype.itemsize
     if lease is not None and device != "cpu":
         gpu = _device(device)
-        pinning.pin(lease, gpu.index)
-        tensor = over(_bytes_at(address, size), dtype, shape, strides).to(gpu)
+        with pinning.pinned(lease, gpu.index):
+            tensor = over(_bytes_at(address, size), dtype, shape, strides).to(gpu)
     elif lease is not None and (found := _native.writable_view(lease, address, is_alone)):
         view, start = found
         tensor = over(memoryview(view)[start : start + size], dtype, shape, strides)  # type: ignore[arg-type]

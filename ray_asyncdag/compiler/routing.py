@@ -25,8 +25,9 @@ class Setting:
     default_communicator: int | None = None
     may_create_groups: bool = True
     has_registered_class: bool = False
-    # Pairs of GPUs between which a trial transfer has failed.
-    failed_ipc: frozenset[tuple[str | None, str | None]] = frozenset()
+    overlaps: bool = False
+    # Pairs of GPUs between which a trial transfer has failed, and why.
+    failed_ipc: dict[tuple[str | None, str | None], str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Router:
             return Choice(Channel.HOST, "the driver is one end")
         if hint.transport == "shm":
             return Choice(Channel.HOST, "shared memory was asked for")
+        if hint.transport == "ipc":
+            return self._ipc([writer, *readers])
         if hint.transport == "auto":
             return self._choose_best(hint, writer, readers)
         choice = self._accelerated(hint.communicator, [writer, *readers], "NCCL was asked for")
@@ -71,21 +74,35 @@ class Router:
         has_own_way = setting.default_communicator is not None or setting.has_registered_class
         if len(gpus) > 1 and (has_own_way or not setting.may_create_groups):
             return self._accelerated(None, seats, "the ends have different GPUs")
-        no_ipc = self._why_not_ipc(sites)
-        no_nccl = next((site.nccl_problem for site in sites if site.nccl_problem), None)
+        # Between GPUs, NCCL knows which paths are safe. Across host bridges, a copy can hang.
+        if len(gpus) == 1:
+            if problem := self._why_not_ipc(sites):
+                return Choice(Channel.HOST, problem)
+            return Choice(Channel.IPC, "the ends share one GPU")
         if len(gpus) < len(sites):
-            no_nccl = "two ends share a GPU"
-        if not no_ipc and (no_nccl or len(readers) == 1):
-            return Choice(Channel.IPC, "the ends reach each other's GPU memory")
-        if not no_nccl:
-            return Choice(Channel.NCCL, no_ipc or "one broadcast serves all readers")
-        return Choice(Channel.HOST, no_ipc if no_ipc == no_nccl else f"{no_ipc}, and {no_nccl}")
+            return Choice(Channel.HOST, "some ends share a GPU, and some do not")
+        if problem := next((site.nccl_problem for site in sites if site.nccl_problem), None):
+            return Choice(Channel.HOST, f"one end cannot use NCCL: {problem}")
+        return Choice(Channel.NCCL, "the ends have different GPUs")
+
+    def _ipc(self, seats: list[int]) -> Choice:
+        if self._setting.uses_gloo:
+            return Choice(Channel.GLOO, 'tensor_backend is "gloo"')
+        if problem := self._why_not_ipc([self._setting.sites[seat] for seat in seats]):
+            raise ValueError(
+                f"{self._names(seats)} cannot use CUDA IPC: {problem}. It needs GPUs on one host "
+                'that reach each other, and cuda-bindings. Use transport="auto" instead.'
+            )
+        return Choice(Channel.IPC, "CUDA IPC was asked for")
 
     def _why_not_ipc(self, sites: list[Site]) -> str | None:
+        if any(site.gpu is None for site in sites):
+            return "one end uses no GPU"
         if len({site.host for site in sites}) > 1:
             return "the ends are on different hosts"
-        if any((sites[0].gpu, site.gpu) in self._setting.failed_ipc for site in sites[1:]):
-            return "a trial over CUDA IPC failed"
+        for site in sites[1:]:
+            if cause := self._setting.failed_ipc.get((sites[0].gpu, site.gpu)):
+                return f"a trial over CUDA IPC failed: {cause}"
         return next((site.ipc_problem for site in sites if site.ipc_problem), None)
 
     def _accelerated(self, communicator: int | None, seats: list[int], reason: str) -> Choice:
@@ -114,8 +131,8 @@ class Router:
             if problem := "it has no GPU" if site.gpu is None else site.nccl_problem:
                 raise ValueError(
                     f"{self._names([seat])} cannot use NCCL: {problem}. Give each actor num_gpus "
-                    "and install the extra ray_asyncdag[cupy-cuda12x] or [cupy-cuda13x], or "
-                    'compile with tensor_backend="gloo" to run this graph on the CPU.'
+                    'and a CUDA build of torch 2.7 or later, or compile with tensor_backend="gloo" '
+                    "to run this graph on the CPU."
                 )
         return Choice(Channel.NCCL, reason)
 

@@ -21,7 +21,7 @@ class Channel(str, enum.Enum):
 class TensorHint:
     """The arguments of `with_tensor_transport`. A communicator is a number in the Bindings."""
 
-    transport: Literal["auto", "accelerator", "shm"]
+    transport: Literal["auto", "accelerator", "ipc", "shm"]
     communicator: int | None = None
     device: Literal["default", "cpu", "cuda"] = "default"
     static_shape: bool = False
@@ -86,8 +86,13 @@ class Announce:
 
 
 @dataclass(frozen=True)
+class Ready:
+    """descriptions -> None, which tells the other ends that this one is about to take part."""
+
+
+@dataclass(frozen=True)
 class Transmit:
-    """buffers -> None, or a correction if another call may have changed them in transit."""
+    """buffers, each Ready -> None, or a correction if a call may have changed them in transit."""
 
     transfer: int
     legs: tuple[Leg, ...]
@@ -95,7 +100,7 @@ class Transmit:
 
 @dataclass(frozen=True)
 class Receive:
-    """descriptions -> tensors, perhaps still on their way."""
+    """descriptions, each Ready -> tensors, perhaps still on their way."""
 
     transfer: int
     leg: Leg
@@ -128,4 +133,4 @@ class Reduce:
 
 
 # A Collective stands in a step only until it is lowered to a Vote and a Reduce.
-Action = Collective | Announce | Transmit | Receive | Assemble | Vote | Reduce
+Action = Collective | Announce | Ready | Transmit | Receive | Assemble | Vote | Reduce

@@ -21,6 +21,7 @@ from ray_asyncdag.compiler.tensor_plan import (
     Channel,
     Collective,
     Leg,
+    Ready,
     Receive,
     Reduce,
     Route,
@@ -67,7 +68,7 @@ def _levels(plan: Plan) -> list[list[Step]]:
 class _Rewriter:
     def __init__(self, plan: Plan, setting: Setting) -> None:
         self._plan = plan
-        self._router = Router(plan, setting)
+        self._router, self._overlaps = Router(plan, setting), setting.overlaps
         self._steps: list[Step] = []
         self._routes: list[Route] = []
         self._hints: dict[Value, TensorHint] = {}
@@ -175,14 +176,22 @@ class _Rewriter:
         descriptions, rest, buffers = (Result(announcement, index) for index in range(3))
         transfer, legs = next(self._transfers), self._legs(value)
         source = self._plan.steps[value.step]
+        groups = self._router.groups
+        readers = [(groups[leg.group].seats[rank], leg) for leg in legs for rank in leg.readers]
+        ready: list[Operand] = []
+        # These queue a wait for the peer on the compute stream. That peer may first be waiting for
+        # a plain call that needs this stream, so no end begins before all are about to.
+        if not self._overlaps and groups[legs[0].group].channel not in (Channel.IPC, Channel.GLOO):
+            for seat in [source.seat, *(seat for seat, _ in readers)]:
+                ready.append(Result(self._add(seat, "ready", Ready(), [descriptions])))
         name = f"{source.method}:transmit"
-        correction = Result(self._add(source.seat, name, Transmit(transfer, legs), [buffers]))
+        correction = Result(
+            self._add(source.seat, name, Transmit(transfer, legs), [buffers, *ready])
+        )
         self._hints[correction] = TensorHint("shm", device="cpu")
-        for leg in legs:
-            for rank in leg.readers:
-                seat = self._router.groups[leg.group].seats[rank]
-                receive = self._add(seat, "receive", Receive(transfer, leg), [descriptions])
-                self._arrived[value, seat] = [rest, Result(receive), correction]
+        for seat, leg in readers:
+            receive = self._add(seat, "receive", Receive(transfer, leg), [descriptions, *ready])
+            self._arrived[value, seat] = [rest, Result(receive), correction]
 
     def _add_collective(self, collective: Collective, ranks: list[Step]) -> None:
         choice, group = self._router.choose_for_collective(collective)

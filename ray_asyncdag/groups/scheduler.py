@@ -50,7 +50,7 @@ class RayActorScheduler:
             raise TypeError(f"actor_fn must be a function, not {type(actor_fn).__name__}.")
         self._actor_fn = actor_fn
         self._slots = [*range(len(self._actors))] * whole_number("queue_max_size", queue_max_size)
-        self._free = deque(self._slots)
+        self._free: deque[int] = deque(self._slots)
         self._direct: dict[Ref, int] = {}
         self._relayed: deque[Ref] = deque()
         self._calls: Counter[int] = Counter()
@@ -79,7 +79,9 @@ class RayActorScheduler:
                     ref = self._directly(index, args, kwargs)
             except BaseException:
                 # Ctrl-C may have come while a slot was neither free nor in use.
-                self._free = deque((Counter(self._slots) - Counter(self._direct.values())).elements())
+                self._free = deque(
+                    (Counter(self._slots) - Counter(self._direct.values())).elements()
+                )
                 raise
             self._submitted += 1
             if not self._is_tidying:

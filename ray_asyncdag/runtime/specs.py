@@ -32,9 +32,8 @@ class DriverSpec:
     inputs: list[InputSpec]
     positional: range
     takes_other_keywords: bool
-    sinks: list[int]
+    sinks: int
     outputs: list[int]
-    alarms: list[int]
     window: int
     has_independent_outputs: bool
     stops_on_error: bool

@@ -1,9 +1,8 @@
 // A libcuda.so.1 over host memory, so that our calls go through NVIDIA's real binding without a
 // GPU.
 //
-// It has one stream, on a thread. As in the real driver, calls need a current context, counters
-// must be pinned, and freeing waits for the stream. It shows mistakes of ours, not that CUDA
-// agrees.
+// Each stream has a thread. As in the real driver, calls need a current context, counters must be
+// pinned, and freeing waits for all streams. It shows mistakes of ours, not that CUDA agrees.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -20,10 +19,23 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
+
+extern "C" {
+// Tests set these. The real driver may hold up a query while another thread waits inside it.
+int cuda_queries_block = 0, cuda_has_faulted = 0, cuda_stalls_next_kernel_for = 0;
+}
 
 namespace {
 
-enum Status { kSuccess = 0, kInvalidValue = 1, kInvalidContext = 201, kNotFound = 500 };
+enum Status {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kInvalidContext = 201,
+  kNotFound = 500,
+  kNotReady = 600,
+  kAssert = 710
+};
 struct Handle {
   char path[64];
 };
@@ -34,30 +46,37 @@ struct Allocation {
 
 thread_local int contexts = 0;
 std::mutex mutex;
-auto& work = *new std::deque<std::function<void()>>;
 std::map<char*, std::size_t> pinned;
 std::map<void*, Allocation> allocations;
-std::atomic<long> queued = 0, done = 0;
 
 void until(const std::function<bool()>& condition) {
   while (!condition()) usleep(50);
 }
 
-void run_stream() {
-  for (;; ++done) {
-    until([] { return done < queued; });
-    std::unique_lock lock(mutex);
-    const auto next = std::move(work.front());
-    work.pop_front();
+// A stream's handle is its number. An event's is its stream's and its place there.
+constexpr long kMostStreams = 1024;
+struct Stream {
+  std::deque<std::function<void()>> work;
+  std::atomic<long> queued = 0, done = 0;
+};
+Stream* const streams = new Stream[kMostStreams];
+std::atomic<int> stream_count = 1, synchronizing = 0;
+
+void run(Stream& stream) {
+  for (std::unique_lock lock(mutex); !stream.work.empty(); stream.work.pop_front(), ++stream.done) {
+    const auto next = stream.work.front();
     lock.unlock();
     next();
+    lock.lock();
   }
 }
 
-Status enqueue(std::function<void()> next) {
+Status enqueue(long number, std::function<void()> next) {
+  Stream& stream = streams[number];
   const std::lock_guard lock(mutex);
-  work.push_back(std::move(next));
-  if (queued++ == 0) std::thread(run_stream).detach();
+  const int milliseconds = std::exchange(cuda_stalls_next_kernel_for, 0);
+  stream.work.push_back([=] { milliseconds ? usleep(1000 * milliseconds), next() : next(); });
+  if (stream.queued++ == stream.done) std::thread(run, std::ref(stream)).detach();
   return kSuccess;
 }
 
@@ -74,12 +93,29 @@ Status map(void** address, int file) {
 
 extern "C" {
 
-long stand_in_queued() { return queued; }
-long stand_in_done() { return done; }
-long stand_in_held() { return pinned.size() + allocations.size(); }
-void stand_in_stall(int milliseconds) {
-  enqueue([=] { usleep(1000 * milliseconds); });
+int stand_in_new_stream() { return 1 + stream_count++ % (kMostStreams - 1); }
+long stand_in_record(int stream) { return (streams[stream].queued + 1) * kMostStreams + stream; }
+int stand_in_has_happened(long event) {
+  return streams[event % kMostStreams].done >= event / kMostStreams - 1;
 }
+void stand_in_wait(int stream, long event) {
+  enqueue(stream, [=] { until([=] { return stand_in_has_happened(event); }); });
+}
+void stand_in_synchronize(int stream) {
+  const long event = stand_in_record(stream);
+  ++synchronizing;
+  until([=] { return stand_in_has_happened(event); });
+  --synchronizing;
+}
+void stand_in_synchronize_all() {
+  for (int stream = 0; stream < kMostStreams; ++stream) stand_in_synchronize(stream);
+}
+void stand_in_launch(long stream, std::function<void()>* kernel) { enqueue(stream, *kernel); }
+void stand_in_stall(int milliseconds) {
+  enqueue(0, [=] { usleep(1000 * milliseconds); });
+}
+long stand_in_queued(int stream) { return streams[stream].queued; }
+long stand_in_held() { return pinned.size() + allocations.size(); }
 int stand_in_is_pinned(void* address) {
   const std::lock_guard lock(mutex);
   for (const auto& [start, size] : pinned) {
@@ -120,7 +156,7 @@ int cuMemAlloc(void** address, std::size_t size) {
 }
 int cuMemFree(void* address) {
   if (!contexts) return kInvalidContext;
-  until([] { return done == queued; });
+  stand_in_synchronize_all();
   const std::lock_guard lock(mutex);
   const auto [file, size] = allocations.extract(address).mapped();
   return munmap(address, size) | close(file);
@@ -137,16 +173,25 @@ int cuIpcOpenMemHandle(void** address, Handle handle, unsigned flags) {
 }
 int cuIpcCloseMemHandle(void* address) { return cuMemFree(address); }
 
-int cuMemcpyAsync(void* to, void* from, std::size_t size, void*) {
+int cuEventQuery(long event) {
   if (!contexts) return kInvalidContext;
-  return enqueue([=] { std::memcpy(to, from, size); });
+  if (cuda_queries_block) until([] { return synchronizing == 0; });
+  return cuda_has_faulted ? kAssert : stand_in_has_happened(event) ? kSuccess : kNotReady;
 }
-int cuStreamWaitValue32(void*, std::atomic<std::uint32_t>* at, std::uint32_t value, int flags) {
-  if (!contexts || flags || !stand_in_is_pinned(at)) return kInvalidValue;
-  return enqueue([=] { until([=] { return static_cast<std::int32_t>(*at - value) >= 0; }); });
+
+int cuMemcpyAsync(void* to, void* from, std::size_t size, long stream) {
+  if (!contexts) return kInvalidContext;
+  return enqueue(stream, [=] { std::memcpy(to, from, size); });
 }
-int cuStreamWriteValue32(void*, std::atomic<std::uint32_t>* at, std::uint32_t value, int flags) {
+int cuStreamWaitValue32(long stream, std::atomic<std::uint32_t>* at, std::uint32_t value,
+                        int flags) {
   if (!contexts || flags || !stand_in_is_pinned(at)) return kInvalidValue;
-  return enqueue([=] { *at = value; });
+  return enqueue(stream,
+                 [=] { until([=] { return static_cast<std::int32_t>(*at - value) >= 0; }); });
+}
+int cuStreamWriteValue32(long stream, std::atomic<std::uint32_t>* at, std::uint32_t value,
+                         int flags) {
+  if (!contexts || flags || !stand_in_is_pinned(at)) return kInvalidValue;
+  return enqueue(stream, [=] { *at = value; });
 }
 }

@@ -1,6 +1,6 @@
 """Calls the CUDA driver through NVIDIA's binding.
 
-CuPy's has no waits on memory, and keeps the GIL in calls that wait for the whole GPU.
+Unlike torch and CuPy, it has waits on memory, and gives up the GIL in every call.
 """
 
 import contextlib
@@ -42,6 +42,14 @@ def ignore_captures_of_other_threads() -> None:
     """Otherwise, querying an event here would break a CUDA graph that a method is capturing."""
     mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     checked(driver.cuThreadExchangeStreamCaptureMode(mode))
+
+
+def has_happened(event: int) -> bool:
+    (status,) = driver.cuEventQuery(event)
+    if status == driver.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    checked((status,))
+    return True
 
 
 def pin(address: int, size: int) -> None:

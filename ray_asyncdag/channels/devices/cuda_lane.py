@@ -1,7 +1,8 @@
 """The CUDA stream on which an actor queues all its transfers, so they keep their order on the GPU.
 
 By default it is the compute stream, which orders everything with no synchronization at all. With
-overlap it is one side stream, and events order the two.
+overlap it is one side stream. A transfer there may wait for a peer's host, which may be waiting for
+a plain call to this actor, so it is the host that waits for it and never the compute stream.
 """
 
 import functools
@@ -23,8 +24,8 @@ class CudaLane:
     def __init__(self, device: torch.device, overlaps: bool, waits_on_host: bool) -> None:
         """With `waits_on_host`, no method can start on a tensor that an abort then cuts short."""
         self.device = device
-        self._waits_on_host = waits_on_host
-        self._is_closed = False
+        self._waits_on_host = waits_on_host or overlaps
+        self.is_closed = False
         self._side = torch.cuda.Stream(device) if overlaps else None
         self._unfinished: deque[torch.cuda.Event] = deque()
 
@@ -53,22 +54,29 @@ class CudaLane:
             start(stream.cuda_stream)
         finally:
             self._unfinished.append(done := stream.record_event())
-        if self._waits_on_host:
-            return functools.partial(self._wait_on_host, done)
-        if self._side:
-            return lambda: torch.cuda.current_stream(self.device).wait_event(done)
-        return no_wait
+        return functools.partial(self._wait_on_host, done) if self._waits_on_host else no_wait
+
+    def _has_happened(self, event: torch.cuda.Event) -> bool:
+        # Torch's query keeps the GIL, and may wait for a thread that is inside the driver.
+        if cuda := own_gpu.driver_calls():
+            with cuda.on_gpu(self.device.index):
+                return bool(cuda.has_happened(event.cuda_event))
+        with torch.cuda.device(self.device):
+            return bool(event.query())
 
     def _wait_on_host(self, event: torch.cuda.Event) -> None:
         # Polled, because synchronize() would never return after a peer's death.
-        while not event.query() and not self._is_closed:
+        while not self.is_closed and not self._has_happened(event):
             time.sleep(_POLL_SECONDS)
         # An abort makes a transfer look finished.
         self.raise_if_closed()
 
     def is_idle(self) -> bool:
-        with torch.cuda.device(self.device):
-            return not self._unfinished or bool(self._unfinished[-1].query())
+        return not self._unfinished or self._has_happened(self._unfinished[-1])
+
+    def wait_until_idle(self) -> None:
+        if self._unfinished:
+            self._wait_on_host(self._unfinished[-1])
 
     def check(self) -> None:
         """Raises if the GPU has faulted, since peers would wait for its transfers for ever."""
@@ -77,15 +85,9 @@ class CudaLane:
                 cuda.ignore_captures_of_other_threads()
             self.is_idle()
 
-    def finish(self, seconds: float) -> None:
-        """Gives queued transfers a while to end, so that a teardown cuts none short."""
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self.is_idle():
-            time.sleep(_POLL_SECONDS)
-
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
 
     def raise_if_closed(self) -> None:
-        if self._is_closed:
+        if self.is_closed:
             raise RuntimeError("the graph has ended")

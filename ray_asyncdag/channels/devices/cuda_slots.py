@@ -32,6 +32,7 @@ class CudaSlots:
         own, peers = (0, _COUNTER_BYTES) if self._is_writer else (_COUNTER_BYTES, 0)
         self._page = mmap.mmap(counters_file, mmap.PAGESIZE)
         self._peers_on_host = ctypes.c_uint32.from_buffer(self._page, peers)
+        self._own_on_host = ctypes.c_uint32.from_buffer(self._page, own)
         page = ctypes.addressof(self._peers_on_host) - peers
         with on_gpu(gpu), contextlib.ExitStack() as undo:
             pin(page, mmap.PAGESIZE)
@@ -57,6 +58,10 @@ class CudaSlots:
                 target, source = (slot, address) if self._is_writer else (address, slot)
                 checked(driver.cuMemcpyAsync(target, source, size, stream))
             checked(driver.cuStreamWriteValue32(stream, self._own, number % _WRAP, 0))
+
+    def has_counted_to(self, number: int) -> bool:
+        """Whether this end's stream has got that far. It does not call CUDA, which could block."""
+        return self._own_on_host.value == number % _WRAP
 
     def count_for_peer(self, number: int) -> None:
         self._peers_on_host.value = number % _WRAP

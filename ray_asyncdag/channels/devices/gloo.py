@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ray_asyncdag.channels.devices.packing import as_bytes
 from ray_asyncdag.channels.devices.transport import Transport, Wait, no_wait
 
 # A timed-out wait closes the connection, and a slow method must not do that.
@@ -60,7 +61,7 @@ class GlooTransport(Transport):
             if self._size == 2:
                 works.append(to_peer([tensor], peer, _DATA_TAG))
             else:
-                works.append(self._group.broadcast(_as_bytes(tensor), writer))
+                works.append(self._group.broadcast(as_bytes(tensor), writer))
         return works
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> Wait:
@@ -71,8 +72,8 @@ class GlooTransport(Transport):
         return no_wait
 
     def all_gather(self, result: torch.Tensor, tensor: torch.Tensor) -> Wait:
-        parts = list(_as_bytes(result).chunk(self._size))
-        self._group.allgather([parts], [_as_bytes(tensor)]).wait()
+        parts = list(as_bytes(result).chunk(self._size))
+        self._group.allgather([parts], [as_bytes(tensor)]).wait()
         return no_wait
 
     def reduce_scatter(self, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:
@@ -95,7 +96,3 @@ def _finish(works: list[Any]) -> None:
     """It may be called again, although a second wait on a handle would never end."""
     while works:
         works.pop(0).wait()
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

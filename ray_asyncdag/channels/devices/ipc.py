@@ -40,6 +40,12 @@ class Meeting:
         self.offer = f"\0ray_asyncdag-{secrets.token_hex(16)}", secrets.token_bytes(32)
         self.listener = multiprocessing.connection.Listener(self.offer[0], authkey=self.offer[1])
 
+    def close(self) -> None:
+        """Closing alone would not wake a thread that is waiting for the reader."""
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as knock:
+            knock.connect(self.offer[0])
+        self.listener.close()
+
 
 def _connect(offer: tuple[str, bytes], meeting: Meeting | None) -> socket.socket:
     if meeting is None:
@@ -71,7 +77,7 @@ def _fill_slots(tensors: Sequence[torch.Tensor], first: int) -> list[list[Piece]
 class IpcTransport(Transport):
     def __init__(self, lane: CudaLane, offer: tuple[str, bytes], meeting: Meeting | None) -> None:
         self.device = lane.device
-        self._lane = lane
+        self.lane = lane
         self._is_writer = meeting is not None
         # The writer may be a whole ring ahead.
         self._lead = self._credits = SLOTS if self._is_writer else 0
@@ -116,25 +122,30 @@ class IpcTransport(Transport):
                 self._socket.sendall(b".", socket.MSG_NOSIGNAL)
 
         with self._queueing:
-            return self._lane.queue(tensors, start, reads=self._is_writer)
+            return self.lane.queue(tensors, start, reads=self._is_writer)
 
     def _take_credit(self) -> None:
-        self._lane.raise_if_closed()
+        self.lane.raise_if_closed()
         while not self._credits:
             try:
                 self._credits = len(self._socket.recv(SLOTS))
             except TimeoutError:
-                self._lane.raise_if_closed()
+                self.lane.raise_if_closed()
             else:
                 if not self._credits:
                     raise ConnectionError("the other end of a CUDA IPC edge has gone")
         self._credits -= 1
 
     def allocate(self, layout: packing.Layout) -> packing.Allocation:
-        return self._lane.allocate(layout)
+        return self.lane.allocate(layout)
+
+    def hang_up(self) -> None:
+        """Makes the other end give up. Only for a trial, since it may then read anything."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def abort(self) -> None:
-        self._lane.close()
+        self.lane.close()
         with self._socket, contextlib.ExitStack() as closing:
             # Merely closing would leave the socket open in a forked child.
             closing.callback(self._socket.shutdown, socket.SHUT_RDWR)
@@ -147,10 +158,14 @@ class IpcTransport(Transport):
     def _free_stream(self) -> None:
         """A live peer will count what this end waits for. For any other, the host has to."""
         deadline = time.monotonic() + _PEER_PATIENCE_SECONDS
-        while self._queueing.locked() or not self._lane.is_idle():
+        while self._queueing.locked() or not self._slots.has_counted_to(self._slots_done):
             # Again and again, since the peer's GPU may still write a smaller count.
             if self._has_peer_gone(0) or time.monotonic() > deadline:
                 self._slots.count_for_peer(self._slots_done)
+                # Only now, since it may block while the stream is stuck. A stream that has failed
+                # never counts.
+                if not self._queueing.locked() and self.lane.is_idle():
+                    return
             time.sleep(_DRAIN_CHECK_SECONDS)
 
     def _has_peer_gone(self, milliseconds: int | None) -> bool:

@@ -1,51 +1,32 @@
-"""CUDA tensors over NCCL, through CuPy's binding."""
+"""CUDA tensors over NCCL."""
 
-import contextlib
+import ctypes
 import functools
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
 
 import torch
-from cupy.cuda import nccl
 
+from ray_asyncdag.channels.devices import nccl_library as library
 from ray_asyncdag.channels.devices import packing
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
+from ray_asyncdag.channels.devices.nccl_library import DTYPES, OPS
 from ray_asyncdag.channels.devices.transport import Transport, Wait
 
-_DTYPES = {
-    torch.int8: nccl.NCCL_INT8,
-    torch.uint8: nccl.NCCL_UINT8,
-    torch.int32: nccl.NCCL_INT32,
-    torch.int64: nccl.NCCL_INT64,
-    torch.float16: nccl.NCCL_FLOAT16,
-    torch.bfloat16: nccl.NCCL_BFLOAT16,
-    torch.float32: nccl.NCCL_FLOAT32,
-    torch.float64: nccl.NCCL_FLOAT64,
-}
-# CuPy 13 has no name for the last.
-_OPS = {
-    "SUM": nccl.NCCL_SUM,
-    "PRODUCT": nccl.NCCL_PROD,
-    "MAX": nccl.NCCL_MAX,
-    "MIN": nccl.NCCL_MIN,
-    "AVG": 4,
-}
-_BYTE = nccl.NCCL_UINT8
-_ABORT_PATIENCE_SECONDS = 2
+_BYTE = DTYPES[torch.uint8]
+# Queueing a transfer takes microseconds, and connecting takes up to seconds.
+_EAGER_SECONDS = _POLL_SECONDS = 0.001
+
+Handle = ctypes.c_void_p
+# A group's id, this process's rank in it, and its size.
+Place = tuple[bytes, int, int]
 
 
-def new_id() -> Any:
-    return nccl.get_unique_id()
-
-
-@contextlib.contextmanager
-def _as_one_group() -> Iterator[None]:
-    nccl.groupStart()
-    try:
-        yield
-    finally:
-        nccl.groupEnd()
+def new_id() -> bytes:
+    library.call("ncclGetUniqueId", unique := library.UniqueId())
+    return bytes(unique)
 
 
 class Communicators:
@@ -54,58 +35,85 @@ class Communicators:
     def __init__(self, lane: CudaLane) -> None:
         self.lane = lane
         self._lock = threading.Lock()
-        self._open: list[Any] = []
+        self._open: list[Handle] = []
 
-    def join(self, group_id: Any, rank: int, size: int) -> Any:
-        with torch.cuda.device(self.lane.device):
-            communicator = nccl.NcclCommunicator(size, group_id, rank)
-        self._open.append(communicator)
-        return communicator
+    def join(self, places: Sequence[Place]) -> list["NcclTransport"]:
+        """They form side by side, so a chain of them takes no longer than one."""
+        handles = [Handle() for _ in places]
 
-    def call(self, function: Callable[..., object], *args: Any) -> None:
-        with self._lock:
+        def start() -> None:
+            self._open += handles
+            for handle, (group_id, rank, size) in zip(handles, places, strict=True):
+                unique, config = library.UniqueId.from_buffer_copy(group_id), library.non_blocking()
+                library.call("ncclCommInitRankConfig", handle, size, unique, rank, config)
+
+        self.call(handles, start)
+        return [
+            NcclTransport(self, handle, rank, size)
+            for handle, (_, rank, size) in zip(handles, places, strict=True)
+        ]
+
+    def call(self, handles: Sequence[Handle], start: Callable[[], object]) -> None:
+        """Makes the calls in `start` as one group, and returns once NCCL has taken them."""
+        with self._lock, torch.cuda.device(self.lane.device):
             self.lane.raise_if_closed()
-            with torch.cuda.device(self.lane.device), _as_one_group():
-                function(*args)
+            with library.as_one_group():
+                start()
+            eager_until = time.monotonic() + _EAGER_SECONDS
+            while any(map(_is_in_progress, handles)):
+                if self.lane.is_closed:
+                    # Some versions keep unfinished work with the thread that began it.
+                    self._abort_open()
+                    self.lane.raise_if_closed()
+                os.sched_yield() if time.monotonic() < eager_until else time.sleep(_POLL_SECONDS)
+            for handle in handles:
+                # In those versions, the next call on a communicator lets go of that work.
+                library.number_from("ncclCommCount", handle)
 
-    def check(self, communicator: Any) -> None:
+    def check(self) -> None:
         if self._lock.acquire(blocking=False):
             try:
-                if communicator in self._open:
-                    communicator.check_async_error()
+                for handle in filter(None, self._open):
+                    _is_in_progress(handle)
             finally:
                 self._lock.release()
 
     def abort(self) -> None:
-        """All in one group: an abort waits for the whole GPU, and so for another's stuck kernel."""
         self.lane.close()
-        # A thread that holds the lock this long is blocked on a dead peer, and only abort frees it.
-        is_locked = self._lock.acquire(timeout=_ABORT_PATIENCE_SECONDS)
-        try:
-            doomed, self._open = self._open, []
-            with torch.cuda.device(self.lane.device), _as_one_group():
-                for communicator in doomed:
-                    communicator.abort()
-        finally:
-            if is_locked:
-                self._lock.release()
+        with self._lock, torch.cuda.device(self.lane.device):
+            self._abort_open()
+
+    def _abort_open(self) -> None:
+        """All in one group: an abort waits for the whole GPU, and so for another's stuck kernel."""
+        doomed, self._open = self._open, []
+        with library.as_one_group():
+            for handle in filter(None, doomed):
+                library.call("ncclCommAbort", handle)
+
+
+def _is_in_progress(handle: Handle) -> bool:
+    """Raises if the communicator has failed."""
+    status = library.number_from("ncclCommGetAsyncError", handle)
+    return library.checked(status) == library.IN_PROGRESS
 
 
 class NcclTransport(Transport):
-    def __init__(self, communicators: Communicators, group_id: Any, rank: int, size: int) -> None:
+    def __init__(self, communicators: Communicators, handle: Handle, rank: int, size: int) -> None:
         self._all, self._lane = communicators, communicators.lane
         self.device = self._lane.device
-        self._rank, self._size = rank, size
-        self._communicator = communicators.join(group_id, rank, size)
+        self._handle, self._rank, self._size = handle, rank, size
 
     def _queue(
-        self,
-        tensors: Sequence[torch.Tensor],
-        call: Callable[[Any, int], object],
-        reads: bool = True,
+        self, tensors: Sequence[torch.Tensor], name: str, calls: list[tuple[int, ...]], reads: bool
     ) -> Wait:
-        start = functools.partial(self._all.call, call, self._communicator)
-        return self._lane.queue(tensors, start, reads)
+        def start(stream: int) -> None:
+            for arguments in calls:
+                library.call(name, *arguments, self._handle, stream)
+
+        def start_as_group(stream: int) -> None:
+            self._all.call([self._handle], functools.partial(start, stream))
+
+        return self._lane.queue(tensors, start_as_group, reads)
 
     def send(self, tensors: Sequence[torch.Tensor], readers: Sequence[int]) -> Wait:
         return self._transfer(tensors, self._rank, readers[0])
@@ -114,51 +122,35 @@ class NcclTransport(Transport):
         return self._transfer(tensors, writer, writer)
 
     def _transfer(self, tensors: Sequence[torch.Tensor], writer: int, peer: int) -> Wait:
-        def call(communicator: Any, stream: int) -> None:
-            for tensor in tensors:
-                address, size = tensor.data_ptr(), tensor.nbytes
-                if self._size > 2:
-                    communicator.broadcast(address, address, size, _BYTE, writer, stream)
-                elif writer == self._rank:
-                    communicator.send(address, size, _BYTE, peer, stream)
-                else:
-                    communicator.recv(address, size, _BYTE, peer, stream)
-
-        return self._queue(tensors, call, reads=writer == self._rank)
+        is_writer = writer == self._rank
+        calls: list[tuple[int, ...]]
+        if self._size > 2:
+            name = "ncclBroadcast"
+            calls = [(t.data_ptr(), t.data_ptr(), t.nbytes, _BYTE, writer) for t in tensors]
+        else:
+            name = "ncclSend" if is_writer else "ncclRecv"
+            calls = [(t.data_ptr(), t.nbytes, _BYTE, peer) for t in tensors]
+        return self._queue(tensors, name, calls, reads=is_writer)
 
     def all_reduce(self, tensor: torch.Tensor, op: str) -> Wait:
-        arguments = (
-            tensor.data_ptr(),
-            tensor.data_ptr(),
-            tensor.numel(),
-            _DTYPES[tensor.dtype],
-            _OPS[op],
-        )
-        return self._queue([tensor], lambda group, stream: group.allReduce(*arguments, stream))
-
-    def all_gather(self, result: torch.Tensor, tensor: torch.Tensor) -> Wait:
-        arguments = tensor.data_ptr(), result.data_ptr(), tensor.nbytes, _BYTE
-        return self._queue(
-            [result, tensor], lambda group, stream: group.allGather(*arguments, stream)
-        )
+        return self._reduce("ncclAllReduce", tensor, tensor, op)
 
     def reduce_scatter(self, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:
-        arguments = (
-            tensor.data_ptr(),
-            result.data_ptr(),
-            result.numel(),
-            _DTYPES[tensor.dtype],
-            _OPS[op],
-        )
-        return self._queue(
-            [result, tensor], lambda group, stream: group.reduceScatter(*arguments, stream)
-        )
+        return self._reduce("ncclReduceScatter", result, tensor, op)
+
+    def _reduce(self, name: str, result: torch.Tensor, tensor: torch.Tensor, op: str) -> Wait:
+        call = tensor.data_ptr(), result.data_ptr(), result.numel(), DTYPES[tensor.dtype], OPS[op]
+        return self._queue([result, tensor], name, [call], reads=True)
+
+    def all_gather(self, result: torch.Tensor, tensor: torch.Tensor) -> Wait:
+        call = tensor.data_ptr(), result.data_ptr(), tensor.nbytes, _BYTE
+        return self._queue([result, tensor], "ncclAllGather", [call], reads=True)
 
     def allocate(self, layout: packing.Layout) -> packing.Allocation:
         return self._lane.allocate(layout)
 
     def check(self) -> None:
-        self._all.check(self._communicator)
+        self._all.check()
 
     def abort(self) -> None:
         self._all.abort()

@@ -23,21 +23,21 @@ def device() -> "torch.device":
 
 
 def survey() -> tuple[str | None, str | None, str | None]:
-    """The assigned GPU's UUID, and what rules out NCCL and CUDA IPC."""
+    """What tells the assigned GPU from all others, and what rules out NCCL and CUDA IPC."""
     if not _positions():
         return None, None, None
-    # Before CuPy, so that both use the NCCL library that torch brings.
     import torch
+
+    from ray_asyncdag.channels.devices import nccl_library
 
     if not torch.cuda.is_available():
         return None, None, None
-    uuid = str(torch.cuda.get_device_properties(device()).uuid)
+    gpu = device()
+    # Before 2.5, torch does not give the UUID.
+    uuid = getattr(torch.cuda.get_device_properties(gpu), "uuid", None)
+    identity = accelerators.name_of_gpu(gpu.index) if uuid is None else str(uuid)
     ipc_problem = None if driver_calls() else "cuda-bindings is not installed"
-    try:
-        nccl = importlib.import_module("cupy.cuda.nccl")
-    except ImportError:
-        return uuid, "CuPy is not installed", ipc_problem
-    return uuid, None if nccl.available else "CuPy finds no NCCL library", ipc_problem
+    return identity, nccl_library.problem(), ipc_problem
 
 
 @functools.cache

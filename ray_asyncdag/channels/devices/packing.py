@@ -69,14 +69,20 @@ def ready(tensor: torch.Tensor, must_copy: bool) -> torch.Tensor:
     return tensor.detach()
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """For a contiguous one. A dimension of size one may have any stride, which `view` refuses."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def pack(tensors: Sequence[torch.Tensor], layout: Layout, must_copy: bool) -> list[torch.Tensor]:
     buffers = [ready(tensors[index], must_copy) for index in layout.alone]
     if layout.offsets:
-        sources = [tensors[index] for index in layout.offsets]
+        # As bytes, since CUDA's `_foreach_copy_` lacks some types of eight bits and fewer.
+        sources = [as_bytes(ready(tensors[index], False)) for index in layout.offsets]
         # Zeroed, so that the padding carries nothing of what the memory held before.
         packed = torch.zeros(layout.packed_bytes, dtype=torch.uint8, device=sources[0].device)
-        with torch.no_grad():
-            torch._foreach_copy_(list(_inside(packed, layout).values()), sources)
+        places = zip(layout.offsets.values(), sources, strict=True)
+        torch._foreach_copy_([packed[start : start + s.nbytes] for start, s in places], sources)
         buffers.append(packed)
     return buffers
 

@@ -10,22 +10,22 @@ from typing import Any
 import ray
 import torch
 
-from ray_asyncdag.channels.devices import gloo, own_gpu, packing
+from ray_asyncdag.channels.devices import gloo, nccl, own_gpu
 from ray_asyncdag.channels.devices.communicator import CommunicatorTransport
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 from ray_asyncdag.channels.devices.transport import Transport
-from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg
-from ray_asyncdag.errors import IpcTrialError
-from ray_asyncdag.runtime.actor import thread_settings
+from ray_asyncdag.compiler.tensor_plan import Channel, Group
+from ray_asyncdag.runtime.actor import thread_settings, trials
 from ray_asyncdag.runtime.actor.share import TensorShare
 from ray_asyncdag.runtime.background import logger
 
+_TRIAL_SECONDS = 15
 _OPENING_SECONDS = 120
+_CHECK_SECONDS = 1.0
 _FINISHING_SECONDS = 3
 _ABORTING_SECONDS = 10
 # A graph that was just dropped gives up its place a moment later.
 _HANDOVER_SECONDS = 2
-_TRIAL_BYTES = 4096
 
 # One order of transfers cannot span two graphs.
 _only_graph = threading.Lock()
@@ -41,56 +41,86 @@ class DeviceGroups:
             )
         self.transports: dict[int, Transport] = {}
         self._share, self._seat = share, seat
-        self._meetings: dict[int, Any] = {}
+        self._meetings: dict[int, gloo.Meeting] = {}
+        self._ipc_meetings: dict[int, Any] = {}
         self._lane: CudaLane | None = None
-        self._nccl: Any = None
+        self._nccl: nccl.Communicators | None = None
         self._gpu: torch.device | None = None
         # A registered communicator is given the current stream, which must be the methods' one.
         self._settings = thread_settings.capture()
         self._opened: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._is_closed = False
+        self._trials: dict[Group, trials.IpcTrial] = {}
+        self._is_closed = threading.Event()
 
-    def make_offers(self) -> dict[int, Any]:
-        """For each group that this actor leads, what the others need in order to join.
+    def _led(self) -> list[Group]:
+        return [group for group in self._share.groups if group.seats[0] == self._seat]
+
+    def offer_trials(self) -> dict[int, Any]:
+        """For each CUDA IPC group that this actor leads, what the other needs in order to join.
 
         Call where plain calls run, since their current device may decide which GPU is used.
         """
-        if any(group.channel is not Channel.GLOO for group in self._share.groups):
-            self._gpu = own_gpu.device() if own_gpu.survey()[0] else None
-        return {g.id: self._offer(g) for g in self._share.groups if g.seats[0] == self._seat}
+        channels = {group.channel for group in self._share.groups}
+        if channels != {Channel.GLOO} and own_gpu.survey()[0]:
+            self._gpu = own_gpu.device()
+        if self._gpu is not None and channels & {Channel.NCCL, Channel.IPC}:
+            # After a restart, what a method made of half a tensor would live on in its actor.
+            self._lane = CudaLane(self._gpu, self._share.overlaps, self._share.restarts)
+            self._nccl = nccl.Communicators(self._lane) if Channel.NCCL in channels else None
+        for group in self._led():
+            if group.channel is Channel.IPC:
+                from ray_asyncdag.channels.devices import ipc
+
+                self._ipc_meetings[group.id] = ipc.Meeting()
+        return {group: meeting.offer for group, meeting in self._ipc_meetings.items()}
+
+    def run_trials(self, offers: dict[int, Any]) -> list[tuple[int, int, str]]:
+        """The writer, the reader and the cause of each that failed."""
+        for group in self._share.groups:
+            if group.channel is Channel.IPC and self._gpu is not None:
+                meeting = self._ipc_meetings.get(group.id)
+                self._trials[group] = trials.IpcTrial(self._gpu, offers[group.id], meeting)
+        failures, deadline = [], time.monotonic() + _TRIAL_SECONDS
+        for group, trial in self._trials.items():
+            outcome = trial.outcome(0 if self._is_closed.is_set() else deadline - time.monotonic())
+            if isinstance(outcome, str):
+                failures.append((group.seats[0], group.seats[1], outcome))
+            else:
+                outcome.lane = self._lane
+                self._add(group, outcome)
+        return failures
+
+    def make_offers(self) -> dict[int, Any]:
+        """The same for the other groups. NCCL starts a thread for each, which only an init ends."""
+        return {g.id: self._offer(g) for g in self._led() if g.channel is not Channel.IPC}
 
     def _offer(self, group: Group) -> Any:
         if group.channel is Channel.NCCL:
-            from ray_asyncdag.channels.devices import nccl
-
-            return nccl.new_id()
+            assert self._gpu is not None
+            with torch.cuda.device(self._gpu):
+                return nccl.new_id()
         if group.channel is Channel.REGISTERED:
             return self._share.registered[1].generate_communicator_id()
-        if group.channel is Channel.COMMUNICATOR:
-            return None
         if group.channel is Channel.GLOO:
             self._meetings[group.id] = gloo.Meeting(ray.util.get_node_ip_address())
-        else:
-            from ray_asyncdag.channels.devices import ipc
+            return self._meetings[group.id].offer
+        return None
 
-            self._meetings[group.id] = ipc.Meeting()
-        return self._meetings[group.id].offer
+    def open(self, offers: dict[int, Any], on_fault: Callable[[str], None]) -> None:
+        """On a thread of its own, because nothing can interrupt a user's Communicator."""
 
-    def open(self, offers: dict[int, Any]) -> None:
-        """On a thread of its own, because nothing can interrupt an init whose peer has died."""
-
-        def open_all() -> None:
+        def open_and_watch() -> None:
             with contextlib.suppress(concurrent.futures.InvalidStateError):
                 try:
                     thread_settings.apply(self._settings)
-                    for group in self._share.groups:
-                        self._open(group, offers[group.id])
+                    self._open_all(offers)
                 except Exception as error:
                     self._opened.set_exception(error)
                 else:
                     self._opened.set_result(None)
+                    self._watch(on_fault)
 
-        _start_thread(open_all)
+        _start_thread(open_and_watch)
         if not concurrent.futures.wait([self._opened], _OPENING_SECONDS).done:
             raise TimeoutError(
                 f"The tensor groups did not form within {_OPENING_SECONDS} s. Check that the "
@@ -98,35 +128,35 @@ class DeviceGroups:
             )
         self._opened.result()
 
-    def _open(self, group: Group, offer: Any) -> None:
-        rank = group.seats.index(self._seat)
-        try:
-            transport = self._connect(group, rank, offer)
-            self.transports[group.id] = transport
-            if self._is_closed:
-                self._abort_all()
-            if transport.takes_packed_bytes:
-                _warm_up(
-                    transport, rank, self._share.legs[group.id], group.id in self._share.reducing
-                )
-        except Exception as error:
-            if group.channel is Channel.IPC:
-                raise IpcTrialError(*group.seats, repr(error)) from error
-            raise
+    def _open_all(self, offers: dict[int, Any]) -> None:
+        ranks = {group: group.seats.index(self._seat) for group in self._share.groups}
+        if self._nccl is not None and self._lane is not None:
+            on_nccl = [group for group in ranks if group.channel is Channel.NCCL]
+            joined = self._nccl.join([(offers[g.id], ranks[g], len(g.seats)) for g in on_nccl])
+            with trials.on_own_stream(self._lane.device):
+                for group, transport in zip(on_nccl, joined, strict=True):
+                    self._add(group, transport)
+                    self._warm_up(group, transport)
+                self._lane.wait_until_idle()
+        for group, rank in ranks.items():
+            if group.channel not in (Channel.NCCL, Channel.IPC):
+                self._add(group, other := self._connect(group, rank, offers[group.id]))
+                if other.takes_packed_bytes:
+                    self._warm_up(group, other)
+
+    def _add(self, group: Group, transport: Transport) -> None:
+        self.transports[group.id] = transport
+        if self._is_closed.is_set():
+            self._abort_all()
+
+    def _warm_up(self, group: Group, transport: Transport) -> None:
+        rank, reduces = group.seats.index(self._seat), group.id in self._share.reducing
+        trials.warm_up(transport, rank, self._share.legs[group.id], reduces)
 
     def _connect(self, group: Group, rank: int, offer: Any) -> Transport:
         share, size = self._share, len(group.seats)
         if group.channel is Channel.GLOO:
             return gloo.GlooTransport(offer, rank, size)
-        if group.channel is Channel.NCCL:
-            from ray_asyncdag.channels.devices import nccl
-
-            self._nccl = self._nccl or nccl.Communicators(self._cuda_lane())
-            return nccl.NcclTransport(self._nccl, offer, rank, size)
-        if group.channel is Channel.IPC:
-            from ray_asyncdag.channels.devices import ipc
-
-            return ipc.IpcTransport(self._cuda_lane(), offer, self._meetings.get(group.id))
         if self._gpu is not None:
             torch.cuda.set_device(self._gpu)
         if group.communicator is not None:
@@ -145,17 +175,19 @@ class DeviceGroups:
         handles = [share.handles[seat] for seat in group.seats]
         return CommunicatorTransport(kind(size, offer, rank, handles, stream, False), device)
 
-    def _cuda_lane(self) -> CudaLane:
-        assert self._gpu is not None
-        # After a restart, what a method made of half a tensor would live on in its actor.
-        self._lane = self._lane or CudaLane(self._gpu, self._share.overlaps, self._share.restarts)
-        return self._lane
+    def _watch(self, on_fault: Callable[[str], None]) -> None:
+        """After a network error or a GPU fault, transfers neither end nor raise.
 
-    def check(self) -> None:
-        if self._lane is not None:
-            self._lane.check()
-        for transport in list(self.transports.values()):
-            transport.check()
+        Asking the GPU may block, so this is not the thread that has to rescue its streams.
+        """
+        try:
+            while not self._is_closed.wait(_CHECK_SECONDS):
+                if self._lane is not None:
+                    self._lane.check()
+                for transport in list(self.transports.values()):
+                    transport.check()
+        except Exception as error:
+            on_fault(f"a transfer failed: {error}")
 
     def close(self, is_orderly: bool, on_closed: Callable[[], None]) -> None:
         """Returns at once. An orderly close first lets queued transfers end."""
@@ -163,13 +195,15 @@ class DeviceGroups:
         def close_all() -> None:
             try:
                 if is_orderly and self._lane is not None:
-                    self._lane.finish(_FINISHING_SECONDS)
+                    _start_thread(_quietly, self._lane.wait_until_idle).join(_FINISHING_SECONDS)
             finally:
                 self._abort_all()
                 _only_graph.release()
                 on_closed()
 
-        self._is_closed = True
+        self._is_closed.set()
+        for trial in list(self._trials.values()):
+            trial.cancel()
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self._opened.set_exception(RuntimeError("The graph ended while its groups formed."))
         _start_thread(close_all)
@@ -177,34 +211,28 @@ class DeviceGroups:
     def _abort_all(self) -> None:
         """Side by side, since freeing GPU memory waits for every transfer that is still stuck."""
         deadline = time.monotonic() + _ABORTING_SECONDS
-        for thread in [_start_thread(self._abort, group_id) for group_id in list(self.transports)]:
+        # NCCL's communicators are there from the start of their init, before any transport.
+        aborts = [self._nccl.abort] if self._nccl is not None else []
+        aborts += [meeting.close for meeting in _emptied(self._ipc_meetings)]
+        aborts += [transport.abort for transport in _emptied(self.transports)]
+        for thread in [_start_thread(_quietly, abort) for abort in aborts]:
             thread.join(max(0, deadline - time.monotonic()))
         self._meetings.clear()
 
-    def _abort(self, group_id: int) -> None:
-        try:
-            if transport := self.transports.pop(group_id, None):
-                transport.abort()
-        except Exception:
-            logger.exception("Closing a tensor group failed.")
+
+def _emptied(table: dict[int, Any]) -> list[Any]:
+    """Two threads that do this at once never get the same value."""
+    return [value for key in list(table) if (value := table.pop(key, None))]
+
+
+def _quietly(action: Callable[[], object]) -> None:
+    try:
+        action()
+    except Exception:
+        logger.debug("Closing a tensor group failed.", exc_info=True)
 
 
 def _start_thread(function: Callable[..., None], *args: Any) -> threading.Thread:
     thread = threading.Thread(target=function, args=args, name="ray_asyncdag-groups", daemon=True)
     thread.start()
     return thread
-
-
-def _warm_up(transport: Transport, rank: int, legs: list[Leg], reduces: bool) -> None:
-    """The first transfer each way connects and may block, and some GPUs only claim peer access."""
-    pattern = (torch.arange(_TRIAL_BYTES, device=transport.device) % 251).to(torch.uint8)
-    for leg in legs:
-        if leg.writer == rank:
-            transport.send([pattern], leg.readers)()
-            continue
-        (received,), _ = transport.allocate(packing.layout_of(packing.describe([pattern]), True))
-        transport.receive([received], leg.writer)()
-        if not torch.equal(received, pattern):
-            raise RuntimeError("A trial transfer arrived with the wrong contents.")
-    if reduces:
-        transport.all_reduce(pattern.float(), "SUM")()

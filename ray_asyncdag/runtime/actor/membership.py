@@ -1,6 +1,5 @@
 """An actor's life in one graph. The public functions are what the driver calls through Ray."""
 
-import asyncio
 import contextlib
 import functools
 import time
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
-from ray_asyncdag.channels import codec, network, pinning, shared_memory
+from ray_asyncdag.channels import codec, network, shared_memory
 from ray_asyncdag.channels.devices import own_gpu
 from ray_asyncdag.compiler.plan import DRIVER, Step
 from ray_asyncdag.compiler.tensor_plan import Site
@@ -21,14 +20,12 @@ from ray_asyncdag.runtime.actor.loop_host import LoopHost
 from ray_asyncdag.runtime.actor.lowering import lower
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.actor.thread_host import ThreadHost
-from ray_asyncdag.runtime.background import cancel_all, supervisor
+from ray_asyncdag.runtime.background import supervisor
 from ray_asyncdag.runtime.link import Link, Signal
 from ray_asyncdag.runtime.specs import ProgramSpec, Shape
 
 if TYPE_CHECKING:
     from ray_asyncdag.runtime.actor.device_groups import DeviceGroups
-
-_GROUP_CHECK_SECONDS = 1.0
 
 _memberships: dict[str, "_Membership"] = {}
 
@@ -55,7 +52,7 @@ def survey(instance: object, wants_gpu: bool) -> Site:
 
 
 def join(instance: object, invitation: Invitation, share: Share) -> dict[int, Any]:
-    """Returns the offers of the tensor groups that this actor leads."""
+    """Returns the offers of the CUDA IPC groups that this actor leads."""
     codec.set_up()
     forking.guard()
     profilers.check()
@@ -68,7 +65,7 @@ def join(instance: object, invitation: Invitation, share: Share) -> dict[int, An
 
             groups = device_groups.DeviceGroups(share.tensors, share.seat, share.name)
             unless_joined.callback(groups.close, False, lambda: None)
-            offers = groups.make_offers()
+            offers = groups.offer_trials()
             steps = tensor_steps.TensorSteps(
                 share.tensors, groups.transports, host().can_suspend, host().lock is not None
             )
@@ -90,9 +87,22 @@ def join(instance: object, invitation: Invitation, share: Share) -> dict[int, An
     return offers
 
 
+def _groups_of(session_id: str) -> "DeviceGroups":
+    if (membership := _memberships.get(session_id)) is None or membership.groups is None:
+        raise ConnectionError("The graph ended while its groups formed.")
+    return membership.groups
+
+
+def run_trials(instance: object, session_id: str, offers: dict[int, Any]) -> list[Any]:
+    return _groups_of(session_id).run_trials(offers)
+
+
+def make_offers(instance: object, session_id: str) -> dict[int, Any]:
+    return _groups_of(session_id).make_offers()
+
+
 def open_groups(instance: object, session_id: str, offers: dict[int, Any]) -> None:
-    if (membership := _memberships.get(session_id)) and membership.groups:
-        membership.groups.open(offers)
+    _groups_of(session_id).open(offers, _memberships[session_id].events.crash)
 
 
 def activity(instance: object, session_id: str) -> tuple[int, int, int] | None:
@@ -195,10 +205,8 @@ class _Membership:
         self.events.finishers.program = None
         self.memory.close()
         self._link.close()
-        pinning.unpin_all(self.memory)
 
     async def _follow_driver(self) -> None:
-        helpers = [asyncio.create_task(self._watch_groups())] if self.groups else []
         try:
             async for signal, seat in self._link.signals():
                 if signal is Signal.SEAT_IS_GONE:
@@ -210,16 +218,6 @@ class _Membership:
             self.memory.mark_left(self._drivers_seats)
         finally:
             self.end()
-            await cancel_all(helpers)
-
-    async def _watch_groups(self) -> None:
-        """After a network error, NCCL's transfers neither end nor raise."""
-        try:
-            while self.groups is not None:
-                await asyncio.sleep(_GROUP_CHECK_SECONDS)
-                self.groups.check()
-        except Exception as error:
-            self.events.crash(f"a transfer failed: {error}")
 
     def _stop(self, is_orderly: bool) -> None:
         if self._is_closing:

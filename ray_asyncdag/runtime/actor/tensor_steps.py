@@ -8,7 +8,15 @@ from ray_asyncdag import _native
 from ray_asyncdag.channels.devices import collectives, edges
 from ray_asyncdag.channels.devices.transport import Transport, Wait
 from ray_asyncdag.compiler.plan import Step
-from ray_asyncdag.compiler.tensor_plan import Announce, Assemble, Receive, Reduce, Transmit, Vote
+from ray_asyncdag.compiler.tensor_plan import (
+    Announce,
+    Assemble,
+    Ready,
+    Receive,
+    Reduce,
+    Transmit,
+    Vote,
+)
 from ray_asyncdag.errors import TransferError
 from ray_asyncdag.runtime.actor.in_transit import Guard
 from ray_asyncdag.runtime.actor.share import TensorShare
@@ -40,6 +48,8 @@ class TensorSteps:
         match step.action:
             case Announce() as action:
                 return functools.partial(self._announce, step.id, action)
+            case Ready():
+                return lambda descriptions: None
             case Transmit() as action:
                 return self._blocking(functools.partial(self._transmit, action))
             case Receive() as action:
@@ -70,7 +80,7 @@ class TensorSteps:
         guard.tensors, guard.snapshot = None if guard.must_copy else buffers, None
         return descriptions, rest, (buffers, guard)
 
-    def _transmit(self, action: Transmit, shipment: Shipment) -> list[Any] | None:
+    def _transmit(self, action: Transmit, shipment: Shipment, *ready: None) -> list[Any] | None:
         buffers, guard = shipment
         if guard.snapshot is not None:
             # The transfer has not begun, so it can send the snapshot and needs no correction.
@@ -85,7 +95,7 @@ class TensorSteps:
             raise _broken(error) from error
         return guard.end()
 
-    def _receive(self, action: Receive, descriptions: Any) -> Arrival:
+    def _receive(self, action: Receive, descriptions: Any, *ready: None) -> Arrival:
         try:
             # If the execution failed in between, no step has waited for the last one.
             if action.transfer in self._unfinished:

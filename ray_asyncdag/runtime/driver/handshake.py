@@ -1,12 +1,14 @@
 """The steps by which a session's hosts and actors find each other, in the order of its methods."""
 
 import socket
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
 import ray
 
 from ray_asyncdag.channels import network
+from ray_asyncdag.errors import IpcTrialError
 from ray_asyncdag.runtime.actor import hosting, membership
 from ray_asyncdag.runtime.actor.share import Share
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
@@ -50,7 +52,7 @@ class Handshake:
             self._handovers[host.index], self.endpoints[host.index] = opened[host.hub_seat]
 
     async def join(self, shares: dict[int, Share]) -> dict[int, Any]:
-        """Returns the offer of each tensor group."""
+        """Returns the offer of each CUDA IPC group."""
         joins = {seat: (self._invitation(seat), share) for seat, share in shares.items()}
         offers = await self._graph.roster.ask(membership.join, joins)
         is_local = self._topology.is_with_driver
@@ -92,11 +94,20 @@ class Handshake:
         await self._graph.roster.ask(hosting.connect_hub, arguments, at_once=True)
         await self._hub.connect(self.endpoints, on_lost_host)
 
-    async def open_groups(self, shares: dict[int, Share], offers: dict[int, Any]) -> None:
-        """Only now that every actor is known to be alive."""
-        arguments = {
-            seat: (self._session_id, {group.id: offers[group.id] for group in share.tensors.groups})
-            for seat, share in shares.items()
-            if share.tensors is not None
-        }
-        await self._graph.roster.ask(membership.open_groups, arguments, at_once=True)
+    async def open_groups(self, shares: dict[int, Share], ipc_offers: dict[int, Any]) -> None:
+        """Only now that every actor is known to be alive. All trials end before any init begins."""
+        groups = {seat: share.tensors.groups for seat, share in shares.items() if share.tensors}
+
+        async def ask(function: Callable[..., Any], offers: dict[int, Any]) -> list[Any]:
+            arguments = {
+                seat: (self._session_id, {g.id: offers[g.id] for g in own if g.id in offers})
+                for seat, own in groups.items()
+            }
+            return [*(await self._graph.roster.ask(function, arguments, at_once=True)).values()]
+
+        tried = await ask(membership.run_trials, ipc_offers) if ipc_offers else []
+        if failures := [failure for each in tried for failure in each]:
+            raise IpcTrialError(failures)
+        everybody = dict.fromkeys(groups, (self._session_id,))
+        led = await self._graph.roster.ask(membership.make_offers, everybody, at_once=True)
+        await ask(membership.open_groups, dict(ChainMap(*led.values())))

@@ -1,9 +1,8 @@
 """Lowers the driver's part of a Plan to what the native driver is built from."""
 
-from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Plan, Signature
+from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Edge, Plan, Signature
 from ray_asyncdag.runtime.options import Options
 from ray_asyncdag.runtime.specs import DriverSpec, InputSpec
-from ray_asyncdag.runtime.topology import alarm_ring
 
 _DEFAULT_WINDOW = 64
 _LARGEST_WINDOW = 4096
@@ -13,7 +12,7 @@ _SMALLEST_DEFAULT_WINDOW = 16
 
 
 def lower(plan: Plan, bindings: Bindings, options: Options) -> DriverSpec:
-    sinks = [edge for edge in plan.edges if DRIVER in edge.readers]
+    sinks = sinks_of(plan)
     sink_of = {edge.value: position for position, edge in enumerate(sinks)}
     return DriverSpec(
         inputs=[
@@ -26,13 +25,18 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> DriverSpec:
         ],
         positional=_counts_taken_as_they_are(plan.signature),
         takes_other_keywords=plan.signature.takes_other_keywords,
-        sinks=[edge.id for edge in sinks],
+        sinks=len(sinks),
         outputs=[sink_of[value] for value in plan.outputs],
-        alarms=[alarm_ring(plan, seat) for seat in plan.actor_seats],
         window=_window(plan, options),
         has_independent_outputs=options.independent_outputs,
         stops_on_error=options.on_error == "stop",
     )
+
+
+def sinks_of(plan: Plan) -> list[Edge]:
+    """The outputs and then the leaves, an order that is the same however tensors are routed."""
+    to_driver = {edge.value: edge for edge in plan.edges if DRIVER in edge.readers}
+    return [to_driver[value] for value in dict.fromkeys([*plan.outputs, *to_driver])]
 
 
 def _counts_taken_as_they_are(signature: Signature) -> range:

@@ -36,7 +36,7 @@ class RefKeeper:
         own: deque[HeldRefs],
     ) -> None:
         """The driver adds the refs in its own messages to `own`."""
-        self._plan = plan
+        self.plan = plan
         self._handles = handles
         self._driver = driver
         self._listener = listener
@@ -101,7 +101,7 @@ class RefKeeper:
         await self._listener.until(lambda: self._driver.retired > last)
         for_actors: dict[int, set[Any]] = defaultdict(set)
         for execution, edge, refs in held:
-            for seat in self._plan.edges[edge].readers:
+            for seat in self.plan.edges[edge].readers:
                 if seat == DRIVER:
                     self._driver.keep_with(execution, refs)
                 else:

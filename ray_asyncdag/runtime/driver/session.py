@@ -14,16 +14,18 @@ from ray.exceptions import RayError
 
 from ray_asyncdag import _native
 from ray_asyncdag._native import Activity
-from ray_asyncdag.channels import network, pinning, shared_memory
+from ray_asyncdag.channels import network, shared_memory
 from ray_asyncdag.compiler.plan import DRIVER, Bindings
 from ray_asyncdag.runtime.actor import membership
 from ray_asyncdag.runtime.actor.share import shares_of
 from ray_asyncdag.runtime.background import cancel_all, logger
 from ray_asyncdag.runtime.driver.handshake import Handshake
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
+from ray_asyncdag.runtime.driver.lowering import sinks_of
+from ray_asyncdag.runtime.driver.planner import Planner
 from ray_asyncdag.runtime.hub import Hub
 from ray_asyncdag.runtime.link import Link, Signal
-from ray_asyncdag.runtime.topology import DRIVERS_HOST, Topology
+from ray_asyncdag.runtime.topology import DRIVERS_HOST, Topology, alarm_ring
 
 _GOODBYE_SECONDS = 1.0
 _DEADLINE_CHECK_SECONDS = 0.05
@@ -46,11 +48,15 @@ class Session:
         self._readers: dict[Link, asyncio.Task[None]] = {}
         self._is_idle: dict[int, asyncio.Event] = {}
 
-    async def open(self, bindings: Bindings, budget: shared_memory.Budget) -> None:
+    async def open(
+        self, bindings: Bindings, planner: Planner, budget: shared_memory.Budget
+    ) -> None:
         """Call stop_actors() and close() afterwards, whether or not this succeeds."""
         graph = self._graph
         terms = network.Terms.from_environment()
-        sites = await graph.roster.ask(membership.survey, dict.fromkeys(graph.handles, (False,)))
+        everybody = dict.fromkeys(graph.handles, (planner.needs_gpus,))
+        sites = await graph.roster.ask(membership.survey, everybody)
+        graph.plan = planner.plan_for(sites)
         keys = [shared_memory.host_key(), *(sites[seat].host for seat in graph.plan.actor_seats)]
         self.topology = topology = Topology(graph.plan, graph.window, keys)
         shares = shares_of(graph.plan, bindings, topology, graph.options)
@@ -71,7 +77,9 @@ class Session:
             await handshake.open_groups(shares, offers)
             bells = {seat: hub.eventfds[seat] for seat in topology.bells_of(DRIVER)}
             inputs = [topology.outbox(edge) for edge in graph.plan.edges if edge.writer == DRIVER]
-            graph.driver.connect(self.memory, bells, inputs)
+            sinks = [edge.id for edge in sinks_of(graph.plan)]
+            alarms = [alarm_ring(graph.plan, seat) for seat in graph.plan.actor_seats]
+            graph.driver.connect(self.memory, bells, inputs, sinks, alarms)
         except Exception:
             # Guests that were turned away do not know why.
             hub.raise_if_unable_to_admit()
@@ -177,7 +185,6 @@ class Session:
         if memory is not None:
             memory.mark_left(gone)
             memory.close()
-            pinning.unpin_all(memory)
 
     def _is_gone(self, seat: int) -> bool:
         link = self._links.get(seat)

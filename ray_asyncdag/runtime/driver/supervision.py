@@ -12,11 +12,12 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError
 from ray_asyncdag._ray import actors
 from ray_asyncdag.channels import shared_memory
 from ray_asyncdag.compiler.plan import Bindings
-from ray_asyncdag.errors import GraphClosedError
+from ray_asyncdag.errors import GraphClosedError, IpcTrialError
 from ray_asyncdag.runtime import options
 from ray_asyncdag.runtime.background import call_on, cancel_all, supervisor
 from ray_asyncdag.runtime.driver import causes, registry
 from ray_asyncdag.runtime.driver.live_graph import LiveGraph
+from ray_asyncdag.runtime.driver.planner import Planner
 from ray_asyncdag.runtime.driver.ref_keeper import RefKeeper
 from ray_asyncdag.runtime.driver.session import Session
 from ray_asyncdag.runtime.driver.stalls import StallLog
@@ -33,12 +34,11 @@ _KILL_SECONDS = 0.1
 
 
 class Supervision:
-    def __init__(self, graph: LiveGraph, bindings: Bindings) -> None:
+    def __init__(self, graph: LiveGraph, bindings: Bindings, planner: Planner) -> None:
         self._graph = graph
         self._driver = graph.driver
-        self._bindings = bindings
+        self._bindings, self._planner = bindings, planner
         self._budget = shared_memory.budget_for(graph.options.max_memory)
-        self._stall_log = StallLog(graph.id, graph.plan)
         self._opened: Future[None] = Future()
         self._wake = asyncio.Event()
         self._helpers: set[asyncio.Task[Any]] = set()
@@ -132,23 +132,27 @@ class Supervision:
 
     async def _open(self, session: Session) -> bool:
         graph = self._graph
-        opening = asyncio.create_task(session.open(self._bindings, self._budget))
+        opening = asyncio.create_task(session.open(self._bindings, self._planner, self._budget))
         opening.add_done_callback(lambda _: self._wake.set())
         while not opening.done() and graph.closed_with is None:
             await self._next_wake()
         await cancel_all([opening])
         if graph.closed_with is not None:
             return False
+        if isinstance(error := opening.exception(), IpcTrialError):
+            self._planner.avoid_ipc(*error.args)
+            return False
         passing = (
             (ActorUnavailableError, ConnectionError)
             if self._opened.done()
             else ActorUnavailableError
         )
-        if isinstance(opening.exception(), passing):
+        if isinstance(error, passing):
             # If Ray gives up on restarting or reaching it, a later attempt raises ActorDiedError.
             await asyncio.sleep(_RETRY_SECONDS)
             return False
         opening.result()
+        self._keeper.plan = graph.plan
         graph.session_id, graph.topology = session.id, session.topology
         graph.memory, graph.trim_session = session.memory, session.trim
         if not self._opened.done():
@@ -246,14 +250,14 @@ class Supervision:
 
     async def _tick(self, session: Session) -> None:
         graph, driver = self._graph, self._driver
-        idle_ticks, last_progress = 0, -1
+        idle_ticks, last_progress, stall_log = 0, -1, StallLog(graph.id, graph.plan)
         look = functools.partial(session.activities, list(graph.plan.actor_seats))
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             driver.drain()
             driver.report_unclaimed_failures()
             graph.listeners.forget_closed_loops()
-            await self._stall_log.check(driver, look)
+            await stall_log.check(driver, look)
             idle_ticks = idle_ticks + 1 if driver.progress == last_progress else 0
             last_progress = driver.progress
             if graph.is_collected:
