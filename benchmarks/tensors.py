@@ -108,7 +108,8 @@ def bind_edge(edge: str, inp: InputNode, sender: Any, receiver: Any) -> list[DAG
     tensor = sender.make.bind(inp)
     if edge == "to driver":
         return [tensor.with_tensor_transport("shm", "cpu")]
-    return [receiver.read.bind(tensor.with_tensor_transport("auto" if edge == "auto" else "nccl"))]
+    transport = edge if edge in ("auto", "ipc") else "nccl"
+    return [receiver.read.bind(ray_asyncdag.with_tensor_transport(tensor, transport))]
 
 
 def compile_edge(engine: str, edge: str, sender: Any, receiver: Any, size: int) -> Any:

@@ -6,15 +6,18 @@ gloo, which rehearses the script itself.
 
 import mmap
 import multiprocessing
+import multiprocessing.connection
 import os
 import sys
 from typing import Any
+from unittest import mock
 
+import ray
 import torch
 
-from benchmarks.gpu_actors import options_for_gpu_actor
+from benchmarks.gpu_actors import variables_for_probe
 from ray_asyncdag import _native
-from ray_asyncdag.channels.devices import gloo
+from ray_asyncdag.channels.devices import gloo, nccl, nccl_library
 from ray_asyncdag.channels.devices.cuda_lane import CudaLane
 
 
@@ -28,19 +31,17 @@ def open_transport(kind: str, rank: int, pipe: Any) -> Any:
     if kind == "gloo":
         meeting = gloo.Meeting("127.0.0.1")
         return gloo.GlooTransport(shared(lambda: meeting.offer), rank, 2), meeting
-    from ray_asyncdag.channels.devices import ipc, nccl
+    from ray_asyncdag.channels.devices import ipc
 
-    gpu = torch.device("cuda", rank % torch.cuda.device_count())
-    lane = CudaLane(gpu, overlaps=False, waits_on_host=False)
+    lane = CudaLane(torch.device("cuda", 0), overlaps=False, waits_on_host=True)
     if kind == "nccl":
-        return nccl.NcclTransport(nccl.Communicators(lane), shared(nccl.new_id), rank, 2), None
+        return nccl.Communicators(lane).join([(shared(nccl.new_id), rank, 2)])[0], None
     listening = ipc.Meeting() if rank == 0 else None
     offer = shared(lambda: listening.offer)
     return ipc.IpcTransport(lane, offer, listening), None
 
 
 def run_rank(kind: str, rank: int, pipe: Any) -> None:
-    os.environ.update(options_for_gpu_actor(rank, 2).get("runtime_env", {}).get("env_vars", {}))
     transport, _meeting = open_transport(kind, rank, pipe)
     expected = torch.arange(1 << 20, device=transport.device)
     if rank == 0:
@@ -67,21 +68,33 @@ def probe_pinning() -> None:
         cuda_driver.unpin(host.data_ptr())
 
 
-def main(kind: str) -> None:
+def print_versions(needs_gpu: bool) -> None:
+    print("Python", sys.version, "Ray", ray.__version__, "torch", torch.__version__)
+    for gpu in range(torch.cuda.device_count()):
+        print("GPU", torch.cuda.get_device_name(gpu))
+    print("NCCL", nccl_library.problem() or nccl_library.number_from("ncclGetVersion"))
+    if needs_gpu and not torch.cuda.is_available():
+        sys.exit("This host has a GPU, but this torch cannot use it.")
+
+
+def main(kind: str, *words: str) -> None:
+    if kind == "versions":
+        print_versions(needs_gpu=bool(words))
+        return
     if kind == "pinning":
         probe_pinning()
         return
-    spawn = multiprocessing.get_context("spawn")
-    ranks = [
-        spawn.Process(target=run_rank, args=(kind, rank, pipe), daemon=True)
-        for rank, pipe in enumerate(spawn.Pipe())
-    ]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(25)
-    sys.exit(any(rank.exitcode != 0 for rank in ranks))
+    spawn, ranks = multiprocessing.get_context("spawn"), []
+    for rank, pipe in enumerate(spawn.Pipe()):
+        with mock.patch.dict(os.environ, variables_for_probe(rank, 2)):
+            ranks.append(spawn.Process(target=run_rank, args=(kind, rank, pipe), daemon=True))
+            ranks[-1].start()
+    # A rank that fails would leave the other waiting.
+    multiprocessing.connection.wait([process.sentinel for process in ranks])
+    for process in ranks:
+        process.join(10)
+    sys.exit(any(process.exitcode != 0 for process in ranks))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

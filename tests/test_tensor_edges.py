@@ -18,7 +18,7 @@ from ray.experimental.collective import allgather, allreduce, reducescatter
 from ray.experimental.util.types import ReduceOp
 
 from tests import cuda_stand_in, transports
-from tests.helpers import HANG_SECONDS, eventually, run
+from tests.helpers import HANG_SECONDS, Worker, eventually, run
 from tests.transports import edge, reduced
 
 on_all = pytest.mark.parametrize("kind", transports.ALL)
@@ -530,3 +530,16 @@ def test_a_reader_takes_plain_calls_while_its_writer_waits_for_another(kind, ran
         first = slow.apply.bind(lambda _, t: extremes(t), called, kind.mark(both[0]))
         graph = build([first, waiting.apply.bind(extremes, kind.mark(both[1]))])
     assert run(graph, 3) == [(1, 1)] * 2
+
+
+@pytest.mark.gpu
+def test_auto_takes_ipc_or_nccl_by_whether_the_gpu_is_shared(compiled):
+    pair = [Worker.options(num_gpus=0.05).remote() for _ in range(2)]
+    gpus = {str(ray.get(actor.apply.remote(ray.get_gpu_ids))) for actor in pair}
+    auto = transports.Kind("CUDA IPC" if len(gpus) == 1 else "NCCL", "auto")
+    graph = compiled(
+        edge(auto, pair[0], lambda n: torch.ones(n, device="cuda"), pair[1:], extremes)[0]
+    )
+    assert (str(graph.plan.routes[0].channel), run(graph, 3)) == (auto.channel, (1, 1))
+    for actor in pair:
+        ray.kill(actor)

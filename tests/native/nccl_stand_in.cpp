@@ -236,6 +236,16 @@ int ncclCommAbort(Communicator* own) {
 }
 int ncclCommDestroy(Communicator* own) { return stand_in_synchronize_all(), ncclCommAbort(own); }
 
+// CuPy loads only if these exist.
+#define UNUSED(name) \
+  int name() { return kInvalidUsage; }
+UNUSED(ncclCommInitAll)
+UNUSED(ncclCommSplit)
+UNUSED(ncclCommCuDevice)
+UNUSED(ncclCommUserRank)
+UNUSED(ncclBcast)
+UNUSED(ncclReduce)
+
 static int queue(Communicator* own, void* stream, std::function<void()> kernel) {
   if (!is_ready(own)) return kInvalidArgument;
   ncclGroupStart();
