@@ -3,6 +3,7 @@
 The driver is an actor too, so that both ends can start with tests/native/failing_calls.cpp.
 """
 
+import contextlib
 import ctypes
 import errno
 import resource
@@ -73,6 +74,11 @@ def compile_and_run(actor, relieve):
             assert is_right(value)
         except OSError as error:
             errors.append(str(error))
+    try:
+        with ray_asyncdag.ReplicaPool([graph]) if graph else contextlib.nullcontext() as pool:
+            assert not pool or list(pool.map(range(5))) == list(range(5))
+    except OSError as error:
+        assert error.errno == errno.EMFILE
     relieve()
     graph = graph or ray_asyncdag.compile(chain(actor))
     with graph:

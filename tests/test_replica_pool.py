@@ -307,3 +307,11 @@ def test_an_actor_that_has_left_the_pool_exits_with_its_last_handle(worker):
         pool.remove(old)
         del old
         eventually(lambda: gc.collect() < 0 or not psutil.pid_exists(pid))
+
+
+def test_a_slow_consumer_of_map_is_not_overrun_by_its_own_results(worker, compiled):
+    graph = compiled(chain((worker, lambda n: np.full(1 << 20, n, "u1"))), max_memory=8 << 20)
+    with ReplicaPool([graph]) as pool:
+        for number, result in enumerate(pool.map(range(20))):
+            assert result[0] == number
+            time.sleep(1.2 if number == 1 else 0)

@@ -6,6 +6,7 @@ import random
 import textwrap
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import ray
@@ -265,3 +266,10 @@ def test_classes_do_not_pile_up(worker, compiled, kind):
         send(number)
     after = megabytes(), ray.get(worker.apply.remote(megabytes))
     assert max(np.subtract(after, before)) < 60
+
+
+def test_a_class_that_uses_a_cython_function_travels(worker, compiled):
+    class Holder:
+        check = staticmethod(pd.api.types.is_scalar)
+
+    assert run(compiled(chain((worker, lambda held: held.check(1)))), Holder()) is True

@@ -103,7 +103,8 @@ def habits_of(code: types.CodeType) -> Habits:
 def reach_of(value: Any) -> "Reach | None":
     try:
         return Reach(value)
-    except _UnwatchableError:
+    except Exception:
+        # A user's object may also raise as it is looked at, and yet be fine for pickle.
         return None
 
 

@@ -22,7 +22,7 @@ from ray_asyncdag.runtime.background import call_on, watcher
 from ray_asyncdag.runtime.driver import submitting
 from ray_asyncdag.runtime.futures import Future
 
-# Nothing tells the pool when a replica has restarted, or has room again in a graph that it shares.
+# Nothing tells the pool when a replica has restarted, or has room or memory again.
 _READY_CHECK_SECONDS = 0.005
 _CALLBACK_CHECK_SECONDS = 0.001
 
@@ -136,7 +136,7 @@ class Dispatcher:
         with self._lock:
             self._check_open()
             must_wait = self._backlog or self._is_batched or self._limits.retries
-            if must_wait or (replica := self._least_busy()) is None:
+            if must_wait or (replica := self._least_busy(call.batch[0])) is None:
                 return False
             self._reserve(call, replica)
         (request,) = call.batch
@@ -202,10 +202,13 @@ class Dispatcher:
                 "Try again later, or add replicas."
             )
 
-    def _least_busy(self) -> Replica | None:
+    def _least_busy(self, request: Request) -> Replica | None:
+        # Results that a slow caller of `map` has not read yet must not fill a replica's memory.
+        can_wait = not request.has_started and request.is_ahead()
         best, least = None, (self._limits.in_flight, 0)
         for replica in self._replicas:
-            if (load := (len(replica.calls), replica.last_used)) < least and replica.is_ready():
+            load = len(replica.calls), replica.last_used
+            if load < least and replica.is_ready() and (not can_wait or replica.has_spare_memory()):
                 best, least = replica, load
         return best
 
@@ -240,7 +243,9 @@ class Dispatcher:
     def _dispatch(self) -> None:
         while self._backlog:
             with self._lock:
-                replica = self._least_busy()
+                if not self._backlog:
+                    return
+                replica = self._least_busy(self._backlog[0])
                 if replica is None and self._replicas:
                     if any(len(each.calls) < self._limits.in_flight for each in self._replicas):
                         self._tend_in(_READY_CHECK_SECONDS)

@@ -47,14 +47,21 @@ class ItemStream:
         self, dispatcher: Dispatcher, is_ordered: bool, report: Callable[[Item], object]
     ) -> None:
         """Any thread may call `report` with a finished item, which must then be given to `take`."""
-        self.report = report
+        self._report = report
         self.is_abandoned = False
         self._dispatcher = dispatcher
         self._is_ordered = is_ordered
-        self._fed = self._yielded = self._unfinished = 0
+        self._fed = self._yielded = self._unfinished = self._finished = 0
         self._held_back: dict[int, Item] = {}
         self._has_more = True
         self._source_error: Exception | None = None
+
+    def report(self, item: Item) -> None:
+        self._finished += 1
+        self._report(item)
+
+    def _has_unread(self) -> bool:
+        return self._finished > self._yielded and not self.is_abandoned
 
     def wants_item(self) -> bool:
         has_room = self._unfinished < self._dispatcher.capacity + _READ_AHEAD
@@ -64,7 +71,9 @@ class ItemStream:
         try:
             self._has_more = (item := next_item()) is not END
             if self._has_more:
-                self._dispatcher.submit(Request(((item,), {}), Item(self, self._fed)), False)
+                self._dispatcher.submit(
+                    Request(((item,), {}), Item(self, self._fed), self._has_unread), False
+                )
                 self._fed += 1
                 self._unfinished += 1
         except Exception as error:

@@ -1,7 +1,7 @@
 """A pool's requests, and the calls that carry them to a replica."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,8 @@ class Request:
     # Or a Captured that holds them.
     arguments: Any
     future: Any
+    # Whether it belongs to a `map` whose caller has results still to read.
+    is_ahead: Callable[[], bool] = bool
     arrival: float = field(default_factory=time.monotonic)
     has_started: bool = False
     goes_alone: bool = False
@@ -47,6 +49,13 @@ class Replica:
     def is_ready(self) -> bool:
         """False while it restarts, or others fill its graph. Sending to an ended one shows that."""
         return bool(self.graph._live.driver.room or self.graph.is_teardown)
+
+    def has_spare_memory(self) -> bool:
+        memory = self.graph._live.memory
+        return (
+            memory is None
+            or 2 * memory.leased_bytes < memory.limit - memory.committed_by_other_graphs
+        )
 
     def dismiss(self) -> None:
         if self.is_ours:

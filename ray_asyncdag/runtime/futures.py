@@ -17,6 +17,15 @@ class _Condition(threading.Condition):
     __enter__ = property(operator.attrgetter("_lock.__enter__"))
     __exit__ = property(operator.attrgetter("_lock.__exit__"))
 
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            # Ctrl-C can also come while the lock is given up, and the caller will release it.
+            if not self._is_owned():  # type: ignore[attr-defined]
+                self.acquire()
+            raise
+
 
 class Future(concurrent.futures.Future[_Result]):
     def __init__(self) -> None:

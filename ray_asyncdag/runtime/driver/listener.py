@@ -1,6 +1,7 @@
 """Wakes whatever waits for a graph on an event loop. It needs no task, so nothing can cancel it."""
 
 import asyncio
+import contextlib
 import contextvars
 import select
 import weakref
@@ -13,6 +14,7 @@ from ray_asyncdag.runtime.background import call_on
 
 # The doorbell's eventfd is never read. Each listener hears each write through an epoll of its own.
 EACH_WRITE = select.EPOLLIN | select.EPOLLET
+_POLL_SECONDS = 0.001
 
 
 # The open listeners of each loop, so that none lingers while another has news.
@@ -52,9 +54,10 @@ class Listener:
         self._neighbours = _on_loop.setdefault(loop, weakref.WeakSet())
         self._epoll = None
         if eventfd is not None:
-            self._epoll = select.epoll()
-            self._epoll.register(eventfd, EACH_WRITE)
-            self._neighbours.add(self)
+            with contextlib.suppress(OSError):
+                (epoll := select.epoll()).register(eventfd, EACH_WRITE)
+                self._epoll = epoll
+                self._neighbours.add(self)
 
     def watch(
         self, watched: Watched, callback: Callback, context: contextvars.Context | None
@@ -131,7 +134,11 @@ class Listener:
         return bool(done)
 
     def _park(self) -> None:
-        if self._epoll is not None and not self._is_reading:
+        if self._epoll is None:
+            # The process had no descriptor to spare.
+            self._is_scheduled = True
+            self.loop.call_later(_POLL_SECONDS, self._poll, context=self._context)
+        elif not self._is_reading:
             self.loop.add_reader(self._epoll.fileno(), self._on_ring, self._epoll)
             self._is_reading = True
 
