@@ -7,6 +7,7 @@ import gc
 import random
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -35,6 +36,10 @@ async def awaited(graph):
     return await (await graph.execute_async(1))
 
 
+async def gathered(graph):
+    return await asyncio.gather(await graph.execute_async(1), await graph.execute_async(2))
+
+
 async def amapped(owner):
     return [item async for item in owner.amap(range(3))]
 
@@ -51,6 +56,7 @@ CALLS = {
     "callback": lambda graph: graph.submit_with_callback(lambda *_: None, 1),
     "map": lambda graph: list(graph.map(range(6))),
     "execute_async": lambda graph: asyncio.run(awaited(graph)),
+    "gather": lambda graph: asyncio.run(gathered(graph)),
     "amap": lambda graph: asyncio.run(amapped(graph)),
     "wait": lambda graph: ray_asyncdag.wait([graph.execute(1), ray.put(1)], num_returns=2),
     "drain": lambda graph: (graph.execute(1), graph.drain()),
@@ -63,7 +69,11 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_graph_goes_on(worker, compiled, call):
-    graph = compiled(chain(worker), _max_inflight_executions=2)
+    # It takes long enough that every kind of wait goes to sleep.
+    dag = chain((worker, lambda x: time.sleep(0.001) or x))
+    # An interrupted task keeps its futures for a while, and they rightly count towards the limit.
+    limit = None if call in ("execute_async", "gather") else 2
+    graph = compiled(dag, _max_inflight_executions=limit)
 
     def scenario(interrupted):
         earlier = graph.submit(value())

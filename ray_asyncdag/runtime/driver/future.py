@@ -51,8 +51,13 @@ class CompiledDAGFuture(Output, compiled_dag_ref.CompiledDAGFuture):
                     self._count_fetch()
                 return value
         if not self.done():
-            self._asyncio_future_blocking = True
-            yield self
+            # A task that suspended on this object would run our Python as it does so. Ctrl-C there
+            # would leave a task that nothing can wake or cancel.
+            try:
+                yield from self._graph._listeners.here().until(self.done).__await__()
+            except asyncio.CancelledError as cancellation:
+                self.cancel(*cancellation.args[:1])
+                raise
         elif not self._is_cancelled and is_turn_over():
             self._graph._listeners.here().schedule()
             yield
@@ -108,13 +113,8 @@ class CompiledDAGFuture(Output, compiled_dag_ref.CompiledDAGFuture):
     def add_done_callback(
         self, callback: Callback, *, context: contextvars.Context | None = None
     ) -> None:
-        try:
-            self._graph._listeners.on(self.get_loop()).watch(self, callback, context)
-        except KeyboardInterrupt:
-            # A task calls this as it suspends, and could never be woken or cancelled otherwise.
-            self.remove_done_callback(callback)
-            self._graph._listeners.on(self.get_loop()).watch(self, callback, context)
-            raise
+        context = contextvars.copy_context() if context is None else context
+        self._graph._listeners.on(self.get_loop()).watch(self, callback, context)
 
     def remove_done_callback(self, callback: Callback) -> int:
         return self._graph._listeners.on(self.get_loop()).unwatch(self, callback)

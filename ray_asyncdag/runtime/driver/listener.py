@@ -59,10 +59,7 @@ class Listener:
                 self._epoll = epoll
                 self._neighbours.add(self)
 
-    def watch(
-        self, watched: Watched, callback: Callback, context: contextvars.Context | None
-    ) -> None:
-        context = contextvars.copy_context() if context is None else context
+    def watch(self, watched: Watched, callback: Callback, context: contextvars.Context) -> None:
         self._watched.setdefault(watched, []).append((callback, context))
         if not self._is_scheduled:
             self.schedule()
