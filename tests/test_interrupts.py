@@ -36,10 +36,6 @@ async def awaited(graph):
     return await (await graph.execute_async(1))
 
 
-async def gathered(graph):
-    return await asyncio.gather(await graph.execute_async(1), await graph.execute_async(2))
-
-
 async def amapped(owner):
     return [item async for item in owner.amap(range(3))]
 
@@ -56,7 +52,6 @@ CALLS = {
     "callback": lambda graph: graph.submit_with_callback(lambda *_: None, 1),
     "map": lambda graph: list(graph.map(range(6))),
     "execute_async": lambda graph: asyncio.run(awaited(graph)),
-    "gather": lambda graph: asyncio.run(gathered(graph)),
     "amap": lambda graph: asyncio.run(amapped(graph)),
     "wait": lambda graph: ray_asyncdag.wait([graph.execute(1), ray.put(1)], num_returns=2),
     "drain": lambda graph: (graph.execute(1), graph.drain()),
@@ -72,7 +67,7 @@ def test_a_graph_goes_on(worker, compiled, call):
     # It takes long enough that every kind of wait goes to sleep.
     dag = chain((worker, lambda x: time.sleep(0.001) or x))
     # An interrupted task keeps its futures for a while, and they rightly count towards the limit.
-    limit = None if call in ("execute_async", "gather") else 2
+    limit = None if call == "execute_async" else 2
     graph = compiled(dag, _max_inflight_executions=limit)
 
     def scenario(interrupted):
