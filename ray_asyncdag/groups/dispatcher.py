@@ -58,6 +58,7 @@ class Dispatcher:
         self._leaving: list[Replica] = []
         self._backlog: deque[Request] = deque()
         self._callers_calls: deque[Call] = deque()
+        self.last_call_bytes = 0
         self._sent = self._retried = self._lost = 0
         self._is_closed = self._is_due = False
         self._is_drained: Future[None] = Future()
@@ -333,7 +334,8 @@ class Dispatcher:
 
     def _watch(self, call: Call) -> None:
         if not call.is_watched:
-            call.is_watched = True
+            assert call.execution is not None
+            call.is_watched, self.last_call_bytes = True, call.execution.input_bytes
             call.replica.graph._background_watch.when_done(call, self._on_done)
 
     def _on_done(self, call: Call) -> None:

@@ -11,6 +11,8 @@ END = object()
 _MOST_HELD_BACK = 1024
 # Items that wait in the pool, so that replicas need not wait for the thread that feeds them.
 _READ_AHEAD = 16
+# An item that waits is copied once more, which for a larger one costs more than that wait.
+_LARGEST_READ_AHEAD = 256 << 10
 
 
 class Item:
@@ -64,7 +66,8 @@ class ItemStream:
         return self._finished > self._yielded and not self.is_abandoned
 
     def wants_item(self) -> bool:
-        has_room = self._unfinished < self._dispatcher.capacity + _READ_AHEAD
+        is_small = self._dispatcher.last_call_bytes <= _LARGEST_READ_AHEAD
+        has_room = self._unfinished < self._dispatcher.capacity + _READ_AHEAD * is_small
         return self._has_more and has_room and len(self._held_back) < _MOST_HELD_BACK
 
     def feed(self, next_item: Callable[[], Any]) -> None:
