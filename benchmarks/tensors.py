@@ -56,10 +56,10 @@ class Rank:
             from cupy.cuda import nccl
 
             return nccl.get_unique_id()
-        from ray_asyncdag.channels.devices.gloo import Meeting
+        from ray_asyncdag.transport.devices.gloo import Rendezvous
 
-        self.meeting = Meeting("127.0.0.1")
-        return self.meeting.offer
+        self.rendezvous = Rendezvous("127.0.0.1")
+        return self.rendezvous.offer
 
     def join(self, offer: Any, rank: int) -> None:
         if self.device == "cuda":

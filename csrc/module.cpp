@@ -7,7 +7,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "codec/arrays.h"
+#include "codec/classes.h"
 #include "codec/hooks.h"
+#include "core/gateway.h"
 #include "engine/driver.h"
 #include "engine/serve.h"
 #include "engine/specs.h"
@@ -17,8 +19,6 @@ using namespace asyncdag;
 using namespace nb::literals;
 
 namespace {
-
-using Eventfds = std::unordered_map<std::uint32_t, int>;
 
 void translate_errno(const std::exception_ptr& thrown, void*) {
   try {
@@ -56,6 +56,12 @@ void bind_codec(nb::module_& module) {
                          hook("describe_tensor"), hook("gather_tensor"),    hook("load_tensor"),
                          hook("refuse_dropped")};
   });
+  nb::enum_<Layout>(module, "Layout")
+      .value("OPAQUE", Layout::kOpaque)
+      .value("INSTANCE", Layout::kInstance)
+      .value("ENUM", Layout::kEnum)
+      .value("NAMED_TUPLE", Layout::kNamedTuple)
+      .value("TENSOR", Layout::kTensor);
   module.def("is_plain_array", is_plain_array);
   module.def("is_plain_scalar", is_plain_scalar);
   nb::class_<Guard>(module, "Guard")
@@ -64,13 +70,13 @@ void bind_codec(nb::module_& module) {
       .def("look_up", &Guard::look_up)
       .def("holds", &Guard::holds)
       .def("__len__", &Guard::size);
-  nb::class_<Draft>(module, "Draft")
-      .def(nb::new_([](nb::handle value, Memory& memory, nb::handle landing) {
-             auto draft = std::make_shared<Draft>();
-             encode(value, &memory, landing, *draft);
-             return draft;
+  nb::class_<Encoded>(module, "Encoded")
+      .def(nb::new_([](nb::handle value, Memory& memory, nb::handle target_device) {
+             auto encoded = std::make_shared<Encoded>();
+             encode(value, &memory, target_device, *encoded);
+             return encoded;
            }),
-           "value"_a.none(), "memory"_a, "landing"_a);
+           "value"_a.none(), "memory"_a, "target_device"_a);
   nb::class_<Received>(module, "Received").def("decode", [](Received& self) {
     return decode(self);
   });
@@ -116,14 +122,14 @@ void bind_memory(nb::module_& module) {
   module.def("disown_all_memory", Memory::disown_all);
 
   nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())
-      .def(nb::new_([](int file, int budget_file, nb::handle shape, std::uint32_t seat) {
-        return std::make_shared<Memory>(file, budget_file, read_shape(shape), seat);
+      .def(nb::new_([](int file, int budget_file, nb::handle shape, std::uint32_t process) {
+        return std::make_shared<Memory>(file, budget_file, read_spec<Shape>(shape), process);
       }))
       .def("lend", &Memory::lend)
       .def("leave", &Memory::leave)
       .def("mark_left",
-           [](Memory& self, const std::vector<std::uint32_t>& seats) {
-             self.region().mark_left(seats);
+           [](Memory& self, const std::vector<std::uint32_t>& processes) {
+             self.region().mark_left(processes);
            })
       .def("close",
            [](Memory& self) {
@@ -136,8 +142,8 @@ void bind_memory(nb::module_& module) {
       .def("refund_budget", [](Memory& self) { self.arena().refund_budget(); })
       .def("activity_of",
            [](Memory& self, std::uint32_t index) {
-             const Seat& seat = self.region().seat(index);
-             return std::tuple(seat.execution.load(), seat.step.load(), seat.activity.load());
+             const ProcessStatus& status = self.region().status(index);
+             return std::tuple(status.execution.load(), status.step.load(), status.activity.load());
            })
       .def_prop_ro("has_left", &Memory::has_left)
       .def_prop_ro("keeps_free_pages", [](Memory& self) { return self.arena().keeps_free_pages(); })
@@ -153,8 +159,8 @@ void bind_gateway(nb::module_& module) {
       .def("__init__",
            [](Gateway* self, int file, int budget_file, nb::handle shape, nb::handle spec,
               const Eventfds& eventfds, const Eventfds& sockets) {
-             std::construct_at(self, file, budget_file, read_shape(shape), read_gateway_spec(spec),
-                               eventfds, sockets);
+             std::construct_at(self, file, budget_file, read_spec<Shape>(shape),
+                               read_spec<GatewaySpec>(spec), eventfds, sockets);
            })
       .def("run",
            [](Gateway& self) -> nb::object {
@@ -168,20 +174,30 @@ void bind_gateway(nb::module_& module) {
 
 void bind_driver(nb::module_& module) {
   module.attr("NO_VALUE") = Execution::no_value = nb::builtins()["object"]().release();
+  module.attr("ALL_OUTPUTS") = Execution::kAllOutputs;
+  module.attr("SPAN_FORMAT") = Span::kFormat;
+  nb::enum_<SpanKind>(module, "SpanKind", nb::is_arithmetic())
+      .value("WAITING", SpanKind::kWait)
+      .value("DECODING", SpanKind::kDecode)
+      .value("WAITING_FOR_LOCK", SpanKind::kLock)
+      .value("CALL", SpanKind::kCall)
+      .value("SENDING", SpanKind::kSend)
+      .value("FINISHING", SpanKind::kFinish)
+      .value("SUBMITTING", SpanKind::kSubmit)
+      .value("RESULT", SpanKind::kResult);
   module.def("start_turn", [] { Turn::of_this_thread().start(); });
   module.def("is_turn_over", [] { return Turn::of_this_thread().is_over(now()); });
   module.def("note_wake", [] { Turn::of_this_thread().note_wake(); });
 
   recording_class<Driver>(module, "Driver")
       .def(nb::new_([](nb::handle spec, nb::object events) {
-        return std::make_shared<Driver>(read_driver_spec(spec), events);
+        return std::make_shared<Driver>(read_spec<DriverSpec>(spec), events);
       }))
       .def("connect",
            [](Driver& self, std::shared_ptr<Memory> memory, const Eventfds& eventfds,
               nb::list specs, const Driver::Rings& sinks, const Driver::Rings& alarms) {
-             std::vector<OutboxSpec> outboxes;
-             for (nb::handle spec : specs) outboxes.push_back(read_outbox(Fields(spec)));
-             self.connect(memory, eventfds, outboxes, sinks, alarms);
+             self.connect(memory, eventfds, read_spec<std::vector<OutboxSpec>>(specs), sinks,
+                          alarms);
            })
       .def("submit",
            [](Driver& self, nb::tuple args, nb::dict kwargs, bool is_barrier_if_dropped) {
@@ -205,13 +221,13 @@ void bind_driver(nb::module_& module) {
       .def("halt", &Driver::halt)
       .def("abandon", &Driver::abandon)
       .def("disconnect", &Driver::disconnect)
-      .def("seal", &Driver::seal)
+      .def("wake", &Driver::wake)
       .def("drain", &Driver::drain)
       .def("wait_for_progress", &Driver::wait_for_progress, "seen"_a, "timeout"_a.none())
       .def("linger_or_arm", &Driver::linger_or_arm)
       .def("mark_fetched", &Driver::mark_fetched)
       .def("keep_with", &Driver::keep_with)
-      .def("report_unclaimed_failures", &Driver::report_unclaimed_failures)
+      .def("report_unread_failures", &Driver::report_unread_failures)
       .def("is_failed_or_over", &Driver::is_failed_or_over)
       .def("latency", &Driver::latency)
       .def("bytes_sent", &Driver::bytes_sent)
@@ -220,6 +236,7 @@ void bind_driver(nb::module_& module) {
       .def_prop_ro("progress", &Driver::progress)
       .def_prop_ro("submitted", &Driver::submitted)
       .def_prop_ro("retired", &Driver::retired)
+      .def_prop_ro("fetched", &Driver::fetched)
       .def_prop_ro("room", &Driver::room)
       .def_prop_ro("is_open", &Driver::is_open)
       .def_prop_ro("barrier", &Driver::barrier);
@@ -228,12 +245,12 @@ void bind_driver(nb::module_& module) {
       .def("is_done", &Execution::is_done)
       .def("wait", &Execution::wait, "output"_a, "timeout"_a.none())
       .def("get", &Execution::get, "output"_a, "timeout"_a.none())
+      .def("is_done_within_turn", &Execution::is_done_within_turn)
       .def("take_within_turn", &Execution::take_within_turn)
       .def("value", &Execution::value)
       .def("failure", &Execution::failure)
       .def_prop_ro("index", &Execution::index)
-      .def_prop_ro("input_bytes", &Execution::input_bytes)
-      .def_prop_ro("is_forfeit", &Execution::is_forfeit);
+      .def_prop_ro("input_bytes", &Execution::input_bytes);
 }
 
 void bind_actor(nb::module_& module) {
@@ -253,14 +270,14 @@ void bind_actor(nb::module_& module) {
       .value("SUSPENDED", Program::State::kSuspended)
       .value("OVER", Program::State::kOver);
 
-  nb::class_<Parcel>(module, "Parcel");
+  nb::class_<StepOutput>(module, "StepOutput");
   recording_class<Program>(module, "Program")
       .def(
           "__init__",
           [](Program* self, std::shared_ptr<Memory> memory, const Eventfds& eventfds,
              nb::handle spec, std::uint64_t first_execution, std::shared_ptr<ActorLock> lock,
              bool can_suspend, nb::object events) {
-            std::construct_at(self, memory, eventfds, read_program_spec(spec), first_execution,
+            std::construct_at(self, memory, eventfds, read_spec<ProgramSpec>(spec), first_execution,
                               lock, can_suspend, events);
           },
           "memory"_a, "eventfds"_a, "spec"_a, "first_execution"_a, "lock"_a.none(), "can_suspend"_a,
@@ -269,7 +286,7 @@ void bind_actor(nb::module_& module) {
       .def("take_coroutine", &Program::take_coroutine)
       .def("resume", &Program::resume, "value"_a.none())
       .def("resume_with_error", &Program::resume_with_error)
-      .def("fill", &Program::fill, "parcel"_a, "value"_a.none())
+      .def("fill", &Program::fill, "output"_a, "value"_a.none())
       .def("fill_with_error", &Program::fill_with_error)
       .def("deliver", &Program::deliver)
       .def("record_finishing", &Program::record_finishing)

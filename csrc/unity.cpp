@@ -12,7 +12,7 @@
 #include "engine/channel.cpp"
 #include "engine/driver.cpp"
 #include "engine/execution.cpp"
-#include "engine/parcels.cpp"
+#include "engine/outputs.cpp"
 #include "engine/program.cpp"
 #include "engine/serve.cpp"
 #include "module.cpp"

@@ -39,10 +39,6 @@ class NoReplicaError(RuntimeError):
     """A pool has no replica left."""
 
 
-class UnsupportedRayError(RuntimeError):
-    """This version of Ray lacks something that ray_asyncdag needs."""
-
-
 class MultipleInputsError(ValueError, AssertionError):
     """A graph has more than one InputNode. Ray raises AssertionError for this."""
 

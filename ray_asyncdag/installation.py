@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag._ray import patches
-from ray_asyncdag.runtime.driver import graph, registry, waiting
-from ray_asyncdag.runtime.driver.output import Output
+from ray_asyncdag.api import graph, waiting
+from ray_asyncdag.api.output import Output
+from ray_asyncdag.driver.live import registry
 
 
 def install() -> None:

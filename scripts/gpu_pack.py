@@ -9,6 +9,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = (
     "ray==2.61.*",
     "hypothesis",
+    "lazy-loader",
     "nanobind<4",
     "psutil",
     "pytest-timeout",

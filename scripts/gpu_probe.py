@@ -17,8 +17,9 @@ import torch
 
 from benchmarks.gpu_actors import variables_for_probe
 from ray_asyncdag import _native
-from ray_asyncdag.channels.devices import gloo, nccl, nccl_library
-from ray_asyncdag.channels.devices.cuda_lane import CudaLane
+from ray_asyncdag.gpu import nccl_library
+from ray_asyncdag.transport.devices import gloo, nccl
+from ray_asyncdag.transport.devices.transfer_stream import TransferStream
 
 
 def open_transport(kind: str, rank: int, pipe: Any) -> Any:
@@ -29,16 +30,16 @@ def open_transport(kind: str, rank: int, pipe: Any) -> Any:
         return offer
 
     if kind == "gloo":
-        meeting = gloo.Meeting("127.0.0.1")
-        return gloo.GlooTransport(shared(lambda: meeting.offer), rank, 2), meeting
-    from ray_asyncdag.channels.devices import ipc
+        rendezvous = gloo.Rendezvous("127.0.0.1")
+        return gloo.GlooTransport(shared(lambda: rendezvous.offer), rank, 2), rendezvous
+    from ray_asyncdag.transport.devices import ipc
 
-    lane = CudaLane(torch.device("cuda", 0), overlaps=False, waits_on_host=True)
+    transfer_stream = TransferStream(torch.device("cuda", 0), overlaps=False, waits_on_cpu=True)
     if kind == "nccl":
-        return nccl.Communicators(lane).join([(shared(nccl.new_id), rank, 2)])[0], None
-    listening = ipc.Meeting() if rank == 0 else None
+        return nccl.Communicators(transfer_stream).join([(shared(nccl.new_id), rank, 2)])[0], None
+    listening = ipc.Rendezvous() if rank == 0 else None
     offer = shared(lambda: listening.offer)
-    return ipc.IpcTransport(lane, offer, listening), None
+    return ipc.IpcTransport(transfer_stream, offer, listening), None
 
 
 def run_rank(kind: str, rank: int, pipe: Any) -> None:
@@ -56,7 +57,7 @@ def run_rank(kind: str, rank: int, pipe: Any) -> None:
 
 
 def probe_pinning() -> None:
-    from ray_asyncdag.channels.devices import cuda_driver
+    from ray_asyncdag.gpu import cuda_driver
 
     file = _native.open_memfd("probe")
     os.ftruncate(file, 1 << 20)

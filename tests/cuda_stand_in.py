@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from ray_asyncdag.channels.devices import cuda_driver, own_gpu
-from ray_asyncdag.channels.devices.cuda_lane import CudaLane
+from ray_asyncdag.gpu import cuda_driver, own_gpu
+from ray_asyncdag.transport.devices.transfer_stream import TransferStream
 from tests.helpers import ROOT
 
 GPU = torch.device("cpu")
@@ -91,15 +91,15 @@ def _keeping_memory(queue):
     """On a GPU, torch reuses freed memory only behind what the streams have queued."""
     in_use = []
 
-    def queue_and_keep(lane, tensors, start, reads):
+    def queue_and_keep(transfer_stream, tensors, start, reads):
         in_use[:] = [
             (each, event) for each, event in in_use if not cuda.stand_in_has_happened(event)
         ]
         try:
-            return queue(lane, tensors, start, reads)
+            return queue(transfer_stream, tensors, start, reads)
         finally:
-            if lane._unfinished:
-                in_use.append((tensors, ctypes.c_long(lane._unfinished[-1].cuda_event)))
+            if transfer_stream.unfinished:
+                in_use.append((tensors, ctypes.c_long(transfer_stream.unfinished[-1].cuda_event)))
 
     return queue_and_keep
 
@@ -117,9 +117,9 @@ def install(folder, gpu_name):
 
     threading.Thread.run = run_in_order
     InStreamOrder().__enter__()
-    CudaLane.queue = _keeping_memory(CudaLane.queue)
-    cuda_driver._context_of = lambda _, real=cuda_driver._context_of: real(0)
-    own_gpu._positions, own_gpu.device = lambda: [0], lambda: GPU
+    TransferStream.queue = _keeping_memory(TransferStream.queue)
+    cuda_driver.context_of = lambda _, real=cuda_driver.context_of: real(0)
+    own_gpu.assigned_positions, own_gpu.device = lambda: [0], lambda: GPU
     torch.Tensor.record_stream = lambda *_: None
     torch.cuda.is_available = lambda: True
     torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(uuid=gpu_name)

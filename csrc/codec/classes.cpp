@@ -29,8 +29,7 @@ KnownClass know_class(PyTypeObject* type) {
   }
   const nb::object description =
       call(CodecHooks::get().describe_class, nb::handle(reinterpret_cast<PyObject*>(type)));
-  const KnownClass known{current_version(type), static_cast<Layout>(nb::cast<int>(description[0])),
-                         description[1]};
+  const KnownClass known{current_version(type), nb::cast<Layout>(description[0]), description[1]};
   if (by_type.size() >= kMostClasses) by_type.clear();
   return by_type[type] = known;
 }

@@ -5,7 +5,6 @@
 
 namespace asyncdag {
 
-// Keep in step with Layout in ray_asyncdag/channels/classes.py.
 enum class Layout { kOpaque, kInstance, kEnum, kNamedTuple, kTensor };
 
 struct KnownClass {

@@ -19,7 +19,7 @@ struct Definition {
 using Definitions = std::vector<std::shared_ptr<const Definition>>;
 
 // A global that this process has, and the definition that it equals while the guard holds. The
-// lists are those of Reach in ray_asyncdag/channels/reach.py.
+// lists are those of Reach in ray_asyncdag/codec/reach.py.
 struct Global {
   nb::object value;
   std::shared_ptr<const Definition> definition;

@@ -6,7 +6,7 @@
 
 namespace asyncdag {
 
-void Draft::Buffer::copy_to(char* destination, nb::handle lease) const {
+void Encoded::Buffer::copy_to(char* destination, nb::handle lease) const {
   if (data) {
     copy_bytes(destination, data, size);
   } else if (is_plain_array(owner)) {
@@ -17,7 +17,7 @@ void Draft::Buffer::copy_to(char* destination, nb::handle lease) const {
   }
 }
 
-void Draft::Buffer::snapshot() {
+void Encoded::Buffer::snapshot() {
   nb::object copy = owned(PyBytes_FromStringAndSize(nullptr, size));
   copy_to(PyBytes_AS_STRING(copy.ptr()), nb::none());
   data = PyBytes_AS_STRING(copy.ptr());
@@ -25,23 +25,23 @@ void Draft::Buffer::snapshot() {
   is_leased = false;
 }
 
-void encode(nb::handle value, Memory* memory, nb::handle landing, Draft& draft) {
-  if (Encoder(memory, landing, draft).whole(value)) return;
-  draft = {};
-  Encoder(memory, landing, draft).pickled(value);
+void encode(nb::handle value, Memory* memory, nb::handle target_device, Encoded& encoded) {
+  if (Encoder(memory, target_device, encoded).whole(value)) return;
+  encoded = {};
+  Encoder(memory, target_device, encoded).pickled(value);
 }
 
-Captured capture(nb::handle value, nb::handle landing) {
-  Draft draft;
-  encode(value, nullptr, landing, draft);
+Captured capture(nb::handle value, nb::handle target_device) {
+  Encoded encoded;
+  encode(value, nullptr, target_device, encoded);
   Captured captured;
-  for (Draft::Buffer& buffer : draft.buffers) {
+  for (Encoded::Buffer& buffer : encoded.buffers) {
     buffer.snapshot();
     captured.buffers.push_back({buffer.owner, 0});
   }
-  captured.small_body.assign(draft.stream.data(), draft.stream.size());
-  captured.definitions = std::move(draft.definitions);
-  captured.refs = std::move(draft.refs);
+  captured.small_body.assign(encoded.stream.data(), encoded.stream.size());
+  captured.definitions = std::move(encoded.definitions);
+  captured.refs = std::move(encoded.refs);
   return captured;
 }
 
@@ -71,9 +71,9 @@ void Encoder::pickled(nb::handle value) {
 
 void Encoder::keep_refs(nb::object refs) {
   if (!refs || nb::len(refs) == 0) return;
-  if (!draft_.refs) draft_.refs = nb::list();
-  nb::borrow<nb::list>(draft_.refs).extend(refs);
-  draft_.flags |= kHasRefs;
+  if (!encoded_.refs) encoded_.refs = nb::list();
+  nb::borrow<nb::list>(encoded_.refs).extend(refs);
+  encoded_.flags |= kHasRefs;
 }
 
 [[gnu::always_inline]] inline bool Encoder::item(PyObject* value, Tag text_tag) {
@@ -171,10 +171,10 @@ void Encoder::payload(const char* data, std::size_t size, nb::handle owner) {
   length(size);
   if (size < kSmallestShared && data) return stream_.append(data, size);
   Lease* view = data && memory_ ? memory_->view_under(data, size) : nullptr;
-  Draft::Buffer buffer{data, size, nb::borrow(view ? &view->ob_base : owner.ptr()),
-                       view != nullptr};
+  Encoded::Buffer buffer{data, size, nb::borrow(view ? &view->ob_base : owner.ptr()),
+                         view != nullptr};
   if (size >= kSmallestShared) {
-    draft_.buffers.push_back(std::move(buffer));
+    encoded_.buffers.push_back(std::move(buffer));
   } else {
     buffer.copy_to(stream_.extend(size), nb::none());
   }

@@ -1,4 +1,4 @@
-// Writes a value into a Draft, several times faster than pickle and with pickle's meaning.
+// Writes a value into an Encoded, several times faster than pickle and with pickle's meaning.
 #pragma once
 
 #include "codec/classes.h"
@@ -10,8 +10,11 @@ namespace asyncdag {
 // Methods that return bool give false for a value that only pickle itself can write.
 class Encoder {
  public:
-  Encoder(Memory* memory, nb::handle landing, Draft& draft)
-      : memory_(memory), landing_(landing), draft_(draft), stream_(draft.stream) {}
+  Encoder(Memory* memory, nb::handle target_device, Encoded& encoded)
+      : memory_(memory),
+        target_device_(target_device),
+        encoded_(encoded),
+        stream_(encoded.stream) {}
 
   bool whole(nb::handle value);
   void pickled(nb::handle value);
@@ -57,13 +60,13 @@ class Encoder {
   nb::object recipe_for(PyObject* value);
 
   Memory* memory_;
-  nb::handle landing_;
-  Draft& draft_;
+  nb::handle target_device_;
+  Encoded& encoded_;
   Stream& stream_;
   Memo memo_;
   tsl::robin_map<PyTypeObject*, ClassUse, AddressHash> classes_;
   std::vector<std::shared_ptr<const Global>> classes_by_value_;
-  nb::object reducing_;  // A Reducing (ray_asyncdag/channels/reducing.py), once a reducer has run.
+  nb::object reducing_;  // A Reducing (ray_asyncdag/codec/reducing.py), once a reducer has run.
   int depth_ = 0;
 };
 

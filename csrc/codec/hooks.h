@@ -1,4 +1,4 @@
-// The Python half of the codec, which ray_asyncdag/channels/codec.py registers on import.
+// The Python half of the codec, which ray_asyncdag/codec/hooks.py registers on import.
 #pragma once
 
 #include "codec/python.h"

@@ -49,15 +49,15 @@ std::set<Memory*>& Memory::all() {
   return *all;
 }
 
-Memory::Memory(int file, int budget_file, Shape shape, std::uint32_t seat)
-    : region_(file, budget_file, shape), seat_(seat) {
+Memory::Memory(int file, int budget_file, Shape shape, std::uint32_t process)
+    : region_(file, budget_file, shape), process_(process) {
   all().insert(this);
 }
 
 Memory::~Memory() { all().erase(this); }
 
-nb::object Memory::allocate(std::size_t size, Claim claim, std::uint64_t execution) {
-  const BlockId block = has_left_ ? kNoBlock : arena().allocate(size, claim, execution);
+nb::object Memory::allocate(std::size_t size, Priority priority, std::uint64_t execution) {
+  const BlockId block = has_left_ ? kNoBlock : arena().allocate(size, priority, execution);
   return block ? accept(block) : nb::object();
 }
 
@@ -122,7 +122,7 @@ void Memory::leave() {
   spare_aliases_.clear();
   page_map_.close();
   stand_alone();
-  region_.mark_left({seat_});
+  region_.mark_left({process_});
 }
 
 nb::list Memory::prepare_for_fork() {

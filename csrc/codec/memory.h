@@ -1,4 +1,4 @@
-// This process's share of a graph's memory: its mapping and its leases on blocks.
+// This process's hold on a graph's memory: its mapping and its leases on blocks.
 #pragma once
 
 #include <tsl/robin_map.h>
@@ -36,16 +36,16 @@ struct Lease {
 
 class Memory : public std::enable_shared_from_this<Memory> {
  public:
-  Memory(int file, int budget_file, Shape shape, std::uint32_t seat);
+  Memory(int file, int budget_file, Shape shape, std::uint32_t process);
   ~Memory();
 
   Region& region() { return region_; }
   Arena& arena() { return region_.arena(); }
-  Seat& own_seat() { return region_.seat(seat_); }
-  std::uint32_t seat() const { return seat_; }
+  ProcessStatus& own_status() { return region_.status(process_); }
+  std::uint32_t process() const { return process_; }
 
-  // Returns a Lease on a new block, or a null object if the claim does not reach that far.
-  nb::object allocate(std::size_t size, Claim claim, std::uint64_t execution = 0);
+  // Returns a Lease on a new block, or a null object if the priority does not reach that far.
+  nb::object allocate(std::size_t size, Priority priority, std::uint64_t execution = 0);
   // Wraps a lease that a writer took out for this process.
   nb::object accept(BlockId block);
   // The view under these bytes, or null.
@@ -82,7 +82,7 @@ class Memory : public std::enable_shared_from_this<Memory> {
   void keep_spare(Lease& view);
 
   Region region_;
-  std::uint32_t seat_;
+  std::uint32_t process_;
   tsl::robin_map<BlockId, Lease*> own_leases_;
   std::map<const char*, Lease*> views_;
   // Aliases that nothing points into, kept for their page tables.

@@ -1,4 +1,4 @@
-// A value on its way out (Draft) and on its way in (Received), and the format between them.
+// A value on its way out (Encoded) and on its way in (Received), and the format between them.
 //
 // A message is a stream of tagged items. Large payloads stay out of it and are listed as buffers;
 // the definitions of classes and other globals are listed too.
@@ -55,7 +55,7 @@ inline constexpr std::size_t kSmallestShared = 16 << 10;
 // Ray aligns large buffers so, and vector instructions and Arrow's readers rely on it.
 inline constexpr std::size_t kAlignment = 64;
 
-struct Draft {
+struct Encoded {
   struct Buffer {
     const char* data;  // Null if `owner` is an array or tensor that has to be gathered.
     std::size_t size;
@@ -111,10 +111,10 @@ struct Captured : Received {
   nb::object refs;
 };
 
-// The draft keeps no reference to the value, only to the owners of its buffers. With `memory`
+// The result keeps no reference to the value, only to the owners of its buffers. With `memory`
 // null, no buffer can be sent in place.
-void encode(nb::handle value, Memory* memory, nb::handle landing, Draft& draft);
-Captured capture(nb::handle value, nb::handle landing);
+void encode(nb::handle value, Memory* memory, nb::handle target_device, Encoded& encoded);
+Captured capture(nb::handle value, nb::handle target_device);
 // Makes new objects each time, so it can be repeated after an interruption, unless this is said to
 // be the message's last use.
 nb::object decode(const Received& message, bool is_last_use = false);

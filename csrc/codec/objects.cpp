@@ -22,7 +22,7 @@ bool Encoder::object(PyObject* value, std::uint32_t index) {
     case Layout::kNamedTuple: return tag(Tag::kNamedTuple), class_index(type) && sequence(value);
     case Layout::kTensor: {
       const nb::object description =
-          call(CodecHooks::get().describe_tensor, nb::handle(value), landing_);
+          call(CodecHooks::get().describe_tensor, nb::handle(value), target_device_);
       if (!description.is_none()) return memo_.mark_built(index), tensor(value, description);
       break;
     }
@@ -57,15 +57,15 @@ bool Encoder::list_class(PyTypeObject* type) {
     if (!list_class(reinterpret_cast<PyTypeObject*>(other.ptr()))) return false;
   }
   if (global->is_by_value) classes_by_value_.push_back(global);
-  use_of(type).index = draft_.definitions.size();
-  draft_.definitions.push_back(global->definition);
+  use_of(type).index = encoded_.definitions.size();
+  encoded_.definitions.push_back(global->definition);
   return true;
 }
 
 bool Encoder::global(std::shared_ptr<const Global> global) {
   if (!global) return false;
-  tag(Tag::kDefined), length(draft_.definitions.size());
-  draft_.definitions.push_back(global->definition);
+  tag(Tag::kDefined), length(encoded_.definitions.size());
+  encoded_.definitions.push_back(global->definition);
   return true;
 }
 
@@ -108,7 +108,7 @@ bool Encoder::attributes(PyObject* value) {
   return mapping(dict.ptr(), Tag::kName);
 }
 
-// `description` is an Encoding (ray_asyncdag/channels/tensors.py).
+// `description` is an Encoding (ray_asyncdag/codec/tensors.py).
 bool Encoder::tensor(PyObject* value, nb::handle description) {
   const auto size = nb::cast<std::size_t>(description[2]);
   const auto* data = reinterpret_cast<const char*>(nb::cast<std::uintptr_t>(description[1]));
@@ -120,15 +120,16 @@ bool Encoder::tensor(PyObject* value, nb::handle description) {
 
 bool Encoder::captured(const Captured& value) {
   // The edge decides where tensors land, and that was not known when it was captured.
-  const Captured landed = landing_.is_none() ? Captured() : capture(decode(value), landing_);
-  const Captured& sent = landing_.is_none() ? value : landed;
-  tag(Tag::kCaptured), length(draft_.definitions.size());
+  const Captured landed =
+      target_device_.is_none() ? Captured() : capture(decode(value), target_device_);
+  const Captured& sent = target_device_.is_none() ? value : landed;
+  tag(Tag::kCaptured), length(encoded_.definitions.size());
   stream_.append(sent.small_body.data(), sent.small_body.size());
   for (const auto& [bytes, offset] : sent.buffers) {
     const auto size = static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr()));
-    draft_.buffers.push_back({PyBytes_AS_STRING(bytes.ptr()), size, bytes, false});
+    encoded_.buffers.push_back({PyBytes_AS_STRING(bytes.ptr()), size, bytes, false});
   }
-  std::ranges::copy(sent.definitions, std::back_inserter(draft_.definitions));
+  std::ranges::copy(sent.definitions, std::back_inserter(encoded_.definitions));
   return keep_refs(sent.refs), true;
 }
 

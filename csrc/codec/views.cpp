@@ -19,7 +19,7 @@ std::uint64_t spare_key(BlockId block, bool is_private) {
 }  // namespace
 
 nb::object Memory::lend(std::size_t size) {
-  const nb::object lease = allocate(size, Claim::kSpare);
+  const nb::object lease = allocate(size, Priority::kSpare);
   nb::object loan = lease ? view(Lease::of(lease), /*is_alone=*/true, /*writable=*/true) : lease;
   return loan ? loan : nb::none();
 }

@@ -54,10 +54,10 @@ std::int64_t Arena::leased_after(std::uint64_t execution) {
 }
 
 // Later executions cannot end before the oldest does, so it must not wait for their memory.
-bool Arena::commit(std::int64_t bytes, Claim claim, std::uint64_t execution) {
+bool Arena::commit(std::int64_t bytes, Priority priority, std::uint64_t execution) {
   std::int64_t limit = budget_.limit;
-  bool may_overdraw = claim == Claim::kOldest;
-  while (budget_.committed.fetch_add(bytes) + bytes > limit && claim != Claim::kError) {
+  bool may_overdraw = priority == Priority::kOldest;
+  while (budget_.committed.fetch_add(bytes) + bytes > limit && priority != Priority::kError) {
     budget_.committed.fetch_sub(bytes);
     if (trim_one()) continue;
     if (!std::exchange(may_overdraw, false)) return false;
@@ -78,10 +78,10 @@ BlockId Arena::pop_larger(int size_class, std::uint64_t paged) {
   return kNoBlock;
 }
 
-BlockId Arena::allocate(std::uint64_t size, Claim claim, std::uint64_t execution) {
+BlockId Arena::allocate(std::uint64_t size, Priority priority, std::uint64_t execution) {
   if (size > kLargestBlock) return kNoBlock;
   const std::int64_t paged = round_up(size, kPageBytes);
-  if (claim == Claim::kSpare &&
+  if (priority == Priority::kSpare &&
       2 * (leased_bytes() + paged) > budget_.limit - committed_by_other_graphs()) {
     return kNoBlock;
   }
@@ -91,7 +91,7 @@ BlockId Arena::allocate(std::uint64_t size, Claim claim, std::uint64_t execution
   if (!id) id = pop(shared_.cold[size_class]);
   if (!id) id = create(size_class);
   if (const std::int64_t growth = paged - block(id).committed; growth > 0) {
-    if (commit(growth, claim, execution)) {
+    if (commit(growth, priority, execution)) {
       block(id).committed = paged;
     } else {
       push((block(id).committed ? shared_.warm : shared_.cold)[size_class], id);

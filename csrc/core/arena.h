@@ -21,7 +21,7 @@ struct Budget {
   std::atomic<std::int64_t> committed;
 };
 
-enum class Claim {
+enum class Priority {
   kSpare,   // Up to half of the limit.
   kOldest,  // Up to the limit, without counting what later executions hold.
   kError,   // Beyond it: the report that memory ran out must get through.
@@ -68,9 +68,9 @@ class Arena {
     block(kNoBlock);
   }
 
-  // Returns a block with one lease, or kNoBlock if the claim does not reach that far. Ask again
+  // Returns a block with one lease, or kNoBlock if the priority does not reach that far. Ask again
   // before giving up: another process may be half way through giving pages back.
-  BlockId allocate(std::uint64_t size, Claim claim, std::uint64_t execution = 0);
+  BlockId allocate(std::uint64_t size, Priority priority, std::uint64_t execution = 0);
   void add_leases(BlockId id, std::uint32_t count) {
     block(id).leases.fetch_add(count, std::memory_order_relaxed);
   }
@@ -118,7 +118,7 @@ class Arena {
   BlockId create(int size_class);
   BlockId pop_larger(int size_class, std::uint64_t paged);
   std::int64_t leased_after(std::uint64_t execution);
-  bool commit(std::int64_t bytes, Claim claim, std::uint64_t execution);
+  bool commit(std::int64_t bytes, Priority priority, std::uint64_t execution);
   bool trim_one();
   bool punch(std::uint64_t from, std::uint64_t to);
 

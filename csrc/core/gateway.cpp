@@ -22,20 +22,17 @@ Gateway::Blocks::~Blocks() {
 }
 
 Gateway::Gateway(int file, int budget_file, Shape shape, const GatewaySpec& spec,
-                 const std::unordered_map<std::uint32_t, int>& eventfds,
-                 const std::unordered_map<std::uint32_t, int>& sockets)
-    : region_(file, budget_file, shape), is_with_driver_(spec.is_with_driver) {
-  for (const auto& [seat, eventfd] : eventfds) eventfds_.emplace(seat, eventfd);
-  const auto bell_of = [&](std::uint32_t seat) {
-    return Doorbell(&region_.seat(seat).bell, eventfds_.at(seat).get());
-  };
-  bell_ = bell_of(spec.seat);
+                 const Eventfds& eventfds, const std::unordered_map<std::uint32_t, int>& sockets)
+    : region_(file, budget_file, shape),
+      doorbells_(region_, eventfds),
+      bell_(doorbells_.of(spec.process)),
+      is_with_driver_(spec.is_with_driver) {
   for (const auto& each : spec.exports) {
     exports_.push_back({region_.ring(each.ring), each.ring, each.hosts});
   }
   for (const auto& each : spec.imports) {
-    Import& import = imports_[each.ring] = {region_.ring(each.ring), {}, each.is_alarm};
-    for (const std::uint32_t seat : each.readers) import.readers.push_back(bell_of(seat));
+    imports_.emplace(each.ring,
+                     Import{{region_, doorbells_, each.ring, each.readers}, each.is_alarm});
   }
   for (const auto& [host, socket] : sockets) {
     Peer& peer = peers_.try_emplace(host, socket).first->second;
@@ -192,7 +189,7 @@ void Gateway::on_header(Peer& peer) {
   peer.body = {peer.small_body, header.body_size};
   if (header.envelope.flags & kSpilled) {
     // A body may define classes or announce a transfer, so it is never dropped.
-    peer.body_block = arena.allocate(header.body_size, Claim::kError, header.envelope.execution);
+    peer.body_block = arena.allocate(header.body_size, Priority::kError, header.envelope.execution);
     require(peer.body_block != kNoBlock);
     peer.blocks->ids.push_back(peer.body_block);
     peer.body = {arena.data(peer.body_block), header.body_size};
@@ -245,9 +242,9 @@ void Gateway::allocate_buffers(Peer& peer) {
   for (BufferEntry& buffer : peer.buffers) {
     buffer.offset = 0;
     buffer.block =
-        fits ? arena.allocate(buffer.size, Claim::kOldest, envelope.execution) : kNoBlock;
+        fits ? arena.allocate(buffer.size, Priority::kOldest, envelope.execution) : kNoBlock;
     if (fits && !buffer.block) {
-      buffer.block = arena.allocate(buffer.size, Claim::kError, envelope.execution);
+      buffer.block = arena.allocate(buffer.size, Priority::kError, envelope.execution);
     }
     if (buffer.block) peer.blocks->ids.push_back(buffer.block);
   }
@@ -255,25 +252,20 @@ void Gateway::allocate_buffers(Peer& peer) {
 }
 
 void Gateway::publish(Peer& peer) {
-  const std::unique_ptr<Blocks> blocks = std::move(peer.blocks);
+  std::unique_ptr<Blocks> blocks = std::move(peer.blocks);
   const Slot::Envelope& envelope = peer.header.envelope;
   Import& import = imports_.at(peer.header.ring);
   // RING-1 does not hold for an alarm that the failure itself has overtaken.
   if (import.is_alarm && envelope.execution < oldest()) return;
   imported_bytes_.try_emplace(envelope.execution, 0);
-  Slot& slot = import.ring.next();
-  slot.envelope = envelope;
+  for (const BlockId id : blocks->ids) import.publisher.lease_to_readers(id);
+  // The gateway lets go first, so that a single reader finds itself the only holder.
+  blocks.reset();
   if (envelope.flags & kSpilled) {
-    std::memcpy(slot.body, &peer.body_block, sizeof(BlockId));
+    import.publisher.publish(envelope, &peer.body_block, sizeof(BlockId));
   } else {
-    std::memcpy(slot.body, peer.body.data(), peer.body.size());
+    import.publisher.publish(envelope, peer.body.data(), peer.body.size());
   }
-  // The gateway's own lease goes to the first reader.
-  for (const BlockId id : std::exchange(blocks->ids, {})) {
-    region_.arena().add_leases(id, import.readers.size() - 1);
-  }
-  import.ring.publish();
-  for (const Doorbell& reader : import.readers) reader.ring();
 }
 
 }  // namespace asyncdag

@@ -12,7 +12,7 @@
 #include <unordered_map>
 
 #include "core/format.h"
-#include "core/region.h"
+#include "core/publisher.h"
 #include "core/wire.h"
 
 namespace asyncdag {
@@ -21,17 +21,20 @@ struct GatewaySpec {
   struct Export {
     std::uint32_t ring;
     std::vector<std::uint32_t> hosts;
+    SPEC_FIELDS(ring, hosts)
   };
   struct Import {
     std::uint32_t ring;
     std::vector<std::uint32_t> readers;
     bool is_alarm;
+    SPEC_FIELDS(ring, readers, is_alarm)
   };
 
-  std::uint32_t seat;
+  std::uint32_t process;
   bool is_with_driver;
   std::vector<Export> exports;
   std::vector<Import> imports;
+  SPEC_FIELDS(process, is_with_driver, exports, imports)
 };
 
 class Gateway {
@@ -42,8 +45,7 @@ class Gateway {
   };
 
   // `sockets` are by host, already authenticated, and must stay open until run() has returned.
-  Gateway(int file, int budget_file, Shape shape, const GatewaySpec& spec,
-          const std::unordered_map<std::uint32_t, int>& eventfds,
+  Gateway(int file, int budget_file, Shape shape, const GatewaySpec& spec, const Eventfds& eventfds,
           const std::unordered_map<std::uint32_t, int>& sockets);
   Gateway(const Gateway&) = delete;
 
@@ -72,8 +74,7 @@ class Gateway {
     std::vector<std::uint32_t> hosts;
   };
   struct Import {
-    Ring ring;
-    std::vector<Doorbell> readers;
+    Publisher publisher;
     bool is_alarm;
   };
   struct Peer {
@@ -106,7 +107,7 @@ class Gateway {
   std::uint64_t oldest() const { return region_.oldest_execution().load(); }
 
   Region region_;
-  std::unordered_map<std::uint32_t, Descriptor> eventfds_;
+  Doorbells doorbells_;
   Doorbell bell_;
   const bool is_with_driver_;
   std::vector<Export> exports_;

@@ -11,7 +11,6 @@
 
 namespace asyncdag {
 
-// Keep in step with SpanKind and _SPAN in ray_asyncdag/observe/timeline.py.
 enum class SpanKind : std::uint32_t {
   kWait,
   kDecode,
@@ -28,6 +27,9 @@ struct Span {
   std::uint64_t execution;
   std::uint32_t step;
   SpanKind kind;
+
+  // The same layout, for Python's `struct`.
+  static constexpr const char* kFormat = "qqQII";
 };
 
 // Keeps the first spans, and counts those that no longer fit.

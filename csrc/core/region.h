@@ -1,4 +1,4 @@
-// One process's view of a graph's shared file: header, seats, rings and arena.
+// One process's view of a graph's shared file: header, statuses, rings and arena.
 //
 // A new file is all zeroes, and that is a valid initial state for everything in it.
 #pragma once
@@ -9,13 +9,14 @@
 #include "core/arena.h"
 #include "core/doorbell.h"
 #include "core/ring.h"
+#include "core/spec.h"
 
 namespace asyncdag {
 
 enum class Activity : std::uint8_t { kAwaitingInput, kAwaitingLock, kRunning, kAwaitingMemory };
 
 // What one process of the graph shows to the others.
-struct Seat {
+struct ProcessStatus {
   alignas(128) Doorbell::Word bell;
   alignas(128) std::atomic<std::uint64_t> execution;
   std::atomic<std::uint32_t> step;
@@ -24,7 +25,8 @@ struct Seat {
 };
 
 struct Shape {
-  std::uint32_t seats, rings, ring_capacity;
+  std::uint32_t processes, rings, ring_capacity;
+  SPEC_FIELDS(processes, rings, ring_capacity)
 };
 
 class Region {
@@ -37,8 +39,8 @@ class Region {
         arena_(file_, header().arena, *reinterpret_cast<Budget*>(budget_.data())) {}
 
   Arena& arena() { return arena_; }
-  Seat& seat(std::uint32_t index) const {
-    return reinterpret_cast<Seat*>(control_.data() + sizeof(Header))[index];
+  ProcessStatus& status(std::uint32_t index) const {
+    return reinterpret_cast<ProcessStatus*>(control_.data() + sizeof(Header))[index];
   }
   Ring ring(std::uint64_t index) const {
     auto* slots = reinterpret_cast<Slot*>(control_.data() + rings_offset());
@@ -58,19 +60,19 @@ class Region {
 
   std::atomic<std::uint64_t>& oldest_execution() const { return header().oldest_execution; }
 
-  // LEAVE: a process marks the blocks that it keeps and then its seat; a dead process's seat is
-  // marked by whoever notices. Lease counts no longer matter from then on, so the leases that the
-  // dead held are not lost memory.
+  // LEAVE: a process marks the blocks that it keeps and then its status. Whoever notices a death
+  // marks the status of the dead. Lease counts no longer matter from then on, so the leases that
+  // the dead held are not lost memory.
   void mark_left(const std::vector<std::uint32_t>& indexes) {
-    for (const std::uint32_t index : indexes) seat(index).has_left.store(true);
+    for (const std::uint32_t index : indexes) status(index).has_left.store(true);
     if (!everybody_left()) return;
     arena_.discard_all_but_kept();
     arena_.refund_budget();
     madvise(control_.data() + rings_offset(), control_bytes() - rings_offset(), MADV_REMOVE);
   }
   bool everybody_left() const {
-    for (std::uint32_t index = 0; index < shape_.seats; ++index) {
-      if (!seat(index).has_left.load()) return false;
+    for (std::uint32_t index = 0; index < shape_.processes; ++index) {
+      if (!status(index).has_left.load()) return false;
     }
     return true;
   }
@@ -87,7 +89,7 @@ class Region {
 
   Header& header() const { return *reinterpret_cast<Header*>(control_.data()); }
   std::uint64_t rings_offset() const {
-    return round_up(sizeof(Header) + sizeof(Seat) * shape_.seats, kPageBytes);
+    return round_up(sizeof(Header) + sizeof(ProcessStatus) * shape_.processes, kPageBytes);
   }
   std::uint64_t control_bytes() const {
     return rings_offset() + sizeof(Slot) * shape_.rings * shape_.ring_capacity;

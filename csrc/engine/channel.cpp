@@ -17,28 +17,13 @@ struct DefinitionEntry {
 
 }  // namespace
 
-Doorbells::Doorbells(Region& region, const std::unordered_map<std::uint32_t, int>& eventfds)
-    : region_(region) {
-  for (const auto& [seat, eventfd] : eventfds) eventfds_.emplace(seat, eventfd);
-}
-
-Doorbell Doorbells::of(std::uint32_t seat) const {
-  return Doorbell(&region_.seat(seat).bell, eventfds_.at(seat).get());
-}
-
-void Doorbells::ring_all_regardless() const {
-  for (const auto& [seat, eventfd] : eventfds_) of(seat).ring_regardless();
-}
-
 Outbox::Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spec)
     : memory_(memory),
-      ring_(memory.region().ring(spec.ring)),
+      publisher_(memory.region(), doorbells, spec.ring, spec.readers),
       ring_index_(spec.ring),
-      landing_(spec.landing) {
-  for (const std::uint32_t seat : spec.readers) readers_.push_back(doorbells.of(seat));
-}
+      target_device_(spec.target_device) {}
 
-bool Outbox::keep_in_place(Draft::Buffer& buffer) const {
+bool Outbox::keep_in_place(Encoded::Buffer& buffer) const {
   if (!buffer.is_leased) return false;
   Lease& lease = Lease::of(buffer.owner);
   if (!lease.alias) return true;
@@ -51,86 +36,81 @@ bool Outbox::keep_in_place(Draft::Buffer& buffer) const {
   return true;
 }
 
-bool Outbox::prepare(Draft& draft, Claim claim, std::uint64_t execution) {
-  if (draft.is_prepared) return true;
-  for (Draft::Buffer& buffer : draft.buffers) {
+bool Outbox::prepare(Encoded& encoded, Priority priority, std::uint64_t execution) {
+  if (encoded.is_prepared) return true;
+  for (Encoded::Buffer& buffer : encoded.buffers) {
     if (keep_in_place(buffer)) {
       memory_.arena()
           .block(Lease::of(buffer.owner).block)
           .execution.store(execution, std::memory_order_relaxed);
       continue;
     }
-    nb::object block = memory_.allocate(buffer.size, claim, execution);
+    nb::object block = memory_.allocate(buffer.size, priority, execution);
     if (!block) return false;
     buffer.copy_to(Lease::of(block).data(), block);
     buffer.data = Lease::of(block).data();
     buffer.owner = std::move(block);
     buffer.is_leased = true;
   }
-  const std::size_t stream_size = draft.stream.size();
-  if (!draft.buffers.empty() || !draft.definitions.empty()) append_tables(draft);
-  if (draft.stream.size() > Slot::kBodyBytes) {
-    draft.body = memory_.allocate(draft.stream.size(), claim, execution);
-    if (!draft.body) {
-      draft.stream.shrink_to(stream_size);
+  const std::size_t stream_size = encoded.stream.size();
+  if (!encoded.buffers.empty() || !encoded.definitions.empty()) append_tables(encoded);
+  if (encoded.stream.size() > Slot::kBodyBytes) {
+    encoded.body = memory_.allocate(encoded.stream.size(), priority, execution);
+    if (!encoded.body) {
+      encoded.stream.shrink_to(stream_size);
       return false;
     }
-    copy_bytes(Lease::of(draft.body).data(), draft.stream.data(), draft.stream.size());
-    draft.flags |= kSpilled;
+    copy_bytes(Lease::of(encoded.body).data(), encoded.stream.data(), encoded.stream.size());
+    encoded.flags |= kSpilled;
   }
-  return draft.is_prepared = true;
+  return encoded.is_prepared = true;
 }
 
-void Outbox::snapshot(Draft& draft) const {
-  for (Draft::Buffer& buffer : draft.buffers) {
+void Outbox::snapshot(Encoded& encoded) const {
+  for (Encoded::Buffer& buffer : encoded.buffers) {
     if (!keep_in_place(buffer)) buffer.snapshot();
   }
 }
 
-void Outbox::append_tables(Draft& draft) const {
-  const Trailer trailer{draft.stream.size(), static_cast<std::uint32_t>(draft.buffers.size()),
-                        static_cast<std::uint32_t>(draft.definitions.size())};
-  for (const Draft::Buffer& buffer : draft.buffers) {
+void Outbox::append_tables(Encoded& encoded) const {
+  const Trailer trailer{encoded.stream.size(), static_cast<std::uint32_t>(encoded.buffers.size()),
+                        static_cast<std::uint32_t>(encoded.definitions.size())};
+  for (const Encoded::Buffer& buffer : encoded.buffers) {
     const Lease& lease = Lease::of(buffer.owner);
-    draft.stream.put(BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data()),
-                                 buffer.size, lease.block, 0});
+    encoded.stream.put(BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data()),
+                                   buffer.size, lease.block, 0});
   }
-  draft.keeps_definitions = definition_bytes_sent_ < kMostDefinitionBytesPerEdge;
-  for (const auto& definition : draft.definitions) {
+  encoded.keeps_definitions = definition_bytes_sent_ < kMostDefinitionBytesPerEdge;
+  for (const auto& definition : encoded.definitions) {
     const bool is_new = !definitions_sent_.contains(definition->token);
     const std::uint32_t size = is_new ? definition->pickled.size() : 0;
-    draft.stream.put(DefinitionEntry{definition->token, size, draft.keeps_definitions});
-    draft.stream.append(definition->pickled.data(), size);
+    encoded.stream.put(DefinitionEntry{definition->token, size, encoded.keeps_definitions});
+    encoded.stream.append(definition->pickled.data(), size);
   }
-  draft.stream.put(trailer);
-  draft.flags |= kHasTables;
+  encoded.stream.put(trailer);
+  encoded.flags |= kHasTables;
 }
 
-void Outbox::publish(Draft& draft, std::uint64_t execution) {
-  Slot& slot = ring_.next();
-  bytes_sent_ += draft.size();
+void Outbox::publish(Encoded& encoded, std::uint64_t execution) {
+  bytes_sent_ += encoded.size();
   const auto hand_over = [&](nb::object& lease) {
-    memory_.arena().add_leases(Lease::of(lease).block, readers_.size());
+    const BlockId block = Lease::of(lease).block;
+    publisher_.lease_to_readers(block);
     lease.reset();
+    return block;
   };
-  std::size_t size = 0;
-  if (draft.body) {
-    std::memcpy(slot.body, &Lease::of(draft.body).block, sizeof(BlockId));
-    hand_over(draft.body);
-  } else {
-    size = draft.stream.size();
-    std::memcpy(slot.body, draft.stream.data(), size);
-  }
-  for (Draft::Buffer& buffer : draft.buffers) hand_over(buffer.owner);
-  if (draft.keeps_definitions) {
-    for (const auto& definition : draft.definitions) {
+  for (Encoded::Buffer& buffer : encoded.buffers) hand_over(buffer.owner);
+  if (encoded.keeps_definitions) {
+    for (const auto& definition : encoded.definitions) {
       if (definitions_sent_.insert(definition->token).second)
         definition_bytes_sent_ += definition->pickled.size();
     }
   }
-  slot.envelope = {execution, draft.failed_step, static_cast<std::uint16_t>(size), draft.flags};
-  ring_.publish();
-  for (const Doorbell& reader : readers_) reader.ring();
+  const Slot::Envelope envelope{execution, encoded.failed_step, 0, encoded.flags};
+  if (!encoded.body)
+    return publisher_.publish(envelope, encoded.stream.data(), encoded.stream.size());
+  const BlockId body = hand_over(encoded.body);
+  publisher_.publish(envelope, &body, sizeof body);
 }
 
 Received Inbox::take() {

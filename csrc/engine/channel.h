@@ -5,25 +5,15 @@
 #include <unordered_set>
 
 #include "codec/message.h"
+#include "core/publisher.h"
 
 namespace asyncdag {
-
-// The doorbells of the seats that this process writes to, and its own.
-class Doorbells {
- public:
-  Doorbells(Region& region, const std::unordered_map<std::uint32_t, int>& eventfds);
-  Doorbell of(std::uint32_t seat) const;
-  void ring_all_regardless() const;
-
- private:
-  Region& region_;
-  std::unordered_map<std::uint32_t, Descriptor> eventfds_;
-};
 
 struct OutboxSpec {
   std::uint32_t ring;
   std::vector<std::uint32_t> readers;
-  nb::object landing;  // The device that `with_tensor_transport` names, or None.
+  nb::object target_device;  // The device that `with_tensor_transport` names, or None.
+  SPEC_FIELDS(ring, readers, target_device)
 };
 
 class Outbox {
@@ -34,27 +24,26 @@ class Outbox {
 
   std::uint64_t bytes_sent() const { return bytes_sent_; }
 
-  void encode(nb::handle value, Draft& draft) const {
-    asyncdag::encode(value, &memory_, landing_, draft);
+  void encode(nb::handle value, Encoded& encoded) const {
+    asyncdag::encode(value, &memory_, target_device_, encoded);
   }
-  // Moves the draft's payloads into the arena. False means that memory is short; call again.
+  // Moves the message's payloads into the arena. False means that memory is short; call again.
   // Drop the value first: a view that nothing else refers to is sent without a copy.
-  bool prepare(Draft& draft, Claim claim, std::uint64_t execution);
-  // Copies what prepare() has not, so that the value may change while the draft waits.
-  void snapshot(Draft& draft) const;
+  bool prepare(Encoded& encoded, Priority priority, std::uint64_t execution);
+  // Copies what prepare() has not, so that the value may change while the message waits.
+  void snapshot(Encoded& encoded) const;
   // Atomic (GIL-1), and cannot fail.
-  void publish(Draft& draft, std::uint64_t execution);
+  void publish(Encoded& encoded, std::uint64_t execution);
 
  private:
   // Whether the buffer can go without a copy. If so, nothing can change it from here on.
-  bool keep_in_place(Draft::Buffer& buffer) const;
-  void append_tables(Draft& draft) const;
+  bool keep_in_place(Encoded::Buffer& buffer) const;
+  void append_tables(Encoded& encoded) const;
 
   Memory& memory_;
-  Ring ring_;
+  Publisher publisher_;
   std::uint32_t ring_index_;
-  std::vector<Doorbell> readers_;
-  nb::object landing_;
+  nb::object target_device_;
   std::uint64_t bytes_sent_ = 0;
   std::unordered_set<std::uint64_t> definitions_sent_;
   std::size_t definition_bytes_sent_ = 0;

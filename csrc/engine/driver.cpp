@@ -5,13 +5,12 @@
 
 namespace asyncdag {
 
-Driver::Connection::Connection(std::shared_ptr<Memory> shared,
-                               const std::unordered_map<std::uint32_t, int>& eventfds,
+Driver::Connection::Connection(std::shared_ptr<Memory> shared, const Eventfds& eventfds,
                                const std::vector<OutboxSpec>& outboxes, const Rings& sink_rings,
                                const Rings& alarm_rings)
     : memory(std::move(shared)),
       doorbells(memory->region(), eventfds),
-      bell(doorbells.of(memory->seat())) {
+      bell(doorbells.of(memory->process())) {
   for (const OutboxSpec& outbox : outboxes) inputs.emplace_back(*memory, doorbells, outbox);
   for (const std::uint32_t ring : sink_rings) sinks.emplace_back(*memory, ring);
   for (const std::uint32_t ring : alarm_rings) alarms.emplace_back(*memory, ring);
@@ -20,8 +19,7 @@ Driver::Connection::Connection(std::shared_ptr<Memory> shared,
 Driver::Driver(DriverSpec spec, nb::object events)
     : spec_(std::move(spec)), events_(std::move(events)), window_(std::bit_ceil(spec_.window)) {}
 
-void Driver::connect(std::shared_ptr<Memory> memory,
-                     const std::unordered_map<std::uint32_t, int>& eventfds,
+void Driver::connect(std::shared_ptr<Memory> memory, const Eventfds& eventfds,
                      const std::vector<OutboxSpec>& outboxes, const Rings& sinks,
                      const Rings& alarms) {
   auto connection =
@@ -49,13 +47,17 @@ void Driver::abandon(std::uint64_t first, nb::handle error) {
     entry = {nullptr, 0, true};
   }
   retire();
+  wake();
+}
+
+void Driver::wake() {
   ++progress_;
   if (connection_) connection_->bell.ring_regardless();
 }
 
 void Driver::disconnect() {
-  ++progress_;
-  if (const auto old = std::exchange(connection_, nullptr)) old->bell.ring_regardless();
+  wake();
+  connection_.reset();
 }
 
 bool Driver::is_open() const {
@@ -121,21 +123,22 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
 
   const Nanos began = now();
   const std::shared_ptr<Connection> connection = connection_;
-  std::vector<Draft> drafts(spec_.inputs.size());
+  std::vector<Encoded> messages(spec_.inputs.size());
   std::size_t bytes = 0;
-  for (std::size_t i = 0; i < drafts.size(); ++i) {
+  for (std::size_t i = 0; i < messages.size(); ++i) {
     const DriverSpec::Input& input = spec_.inputs[i];
     const nb::object value = input.selector.is_none() ? input.constant
                              : selected               ? nb::object(selected[input.selector])
                              : nb::isinstance<nb::str>(input.selector)
                                  ? nb::object(kwargs[input.selector])
                                  : nb::object(args[nb::cast<std::size_t>(input.selector)]);
-    connection->inputs[i].encode(value, drafts[i]);
-    bytes += drafts[i].size();
+    connection->inputs[i].encode(value, messages[i]);
+    bytes += messages[i].size();
   }
-  for (std::size_t i = 0; i < drafts.size(); ++i) {
-    const Claim claim = submitted_ == retired_ && !is_ahead ? Claim::kOldest : Claim::kSpare;
-    if (!connection->inputs[i].prepare(drafts[i], claim, submitted_)) return nb::int_(bytes);
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    const Priority priority =
+        submitted_ == retired_ && !is_ahead ? Priority::kOldest : Priority::kSpare;
+    if (!connection->inputs[i].prepare(messages[i], priority, submitted_)) return nb::int_(bytes);
   }
   const nb::object handle = new_execution(kind == Submission::kBarrierIfDropped, bytes);
 
@@ -144,18 +147,19 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
   const std::uint64_t index = admit(handle, began);
   if (!is_ahead) want(submitted_);
   if (!connection->first_submit_time) connection->first_submit_time = began;
-  for (std::size_t i = 0; i < drafts.size(); ++i) connection->inputs[i].publish(drafts[i], index);
+  for (std::size_t i = 0; i < messages.size(); ++i)
+    connection->inputs[i].publish(messages[i], index);
   if (recorder_.is_on()) recorder_.add({began, now(), index, 0, SpanKind::kSubmit});
 
   // No Python may run until all are held, since it would raise a Ctrl-C that has come meanwhile.
   bool has_refs = false;
-  for (std::size_t i = 0; i < drafts.size(); ++i) {
-    if (!drafts[i].refs) continue;
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    if (!messages[i].refs) continue;
     has_refs = true;
     const std::uint32_t edge = connection->inputs[i].ring_index();
-    call(events_.attr("held_refs").attr("append"), nb::make_tuple(index, edge, drafts[i].refs));
+    call(events_.attr("held_refs").attr("append"), nb::make_tuple(index, edge, messages[i].refs));
   }
-  if (has_refs) call(events_.attr("on_refs"));
+  if (has_refs) call(events_.attr("new_refs").attr("notify"));
   return handle;
 }
 
@@ -191,7 +195,7 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
     if (execution) {
       execution->first_failure_ = std::make_unique<Received>(message);
     } else {
-      unclaimed_failures_.push_back(message);
+      unread_failures_.push_back(message);
     }
   }
   if (!sink) return;
@@ -256,8 +260,8 @@ void Driver::keep_with(std::uint64_t index, nb::handle refs) {
   }
 }
 
-void Driver::report_unclaimed_failures() {
-  for (const Received& message : std::exchange(unclaimed_failures_, {})) {
+void Driver::report_unread_failures() {
+  for (const Received& message : std::exchange(unread_failures_, {})) {
     call(events_.attr("log_unretrieved"), nb::int_(message.envelope.execution), decode(message));
   }
 }

@@ -16,6 +16,7 @@ struct DriverSpec {
   struct Input {
     nb::object selector;  // The key of an Argument, or None for `constant`.
     nb::object constant;
+    SPEC_FIELDS(selector, constant)
   };
 
   std::vector<Input> inputs;
@@ -26,6 +27,8 @@ struct DriverSpec {
   std::vector<std::uint32_t> outputs;  // For each output, its place among the sinks.
   std::uint32_t window;
   bool has_independent_outputs, stops_on_error;
+  SPEC_FIELDS(inputs, fewest_positional, too_many_positional, takes_other_keywords, sinks, outputs,
+              window, has_independent_outputs, stops_on_error)
 };
 
 enum class Submission {
@@ -41,19 +44,19 @@ class Driver : public std::enable_shared_from_this<Driver> {
  public:
   using Rings = std::vector<std::uint32_t>;
 
-  // `events` is a DriverEvents (ray_asyncdag/runtime/driver/events.py).
+  // `events` is a DriverEvents (ray_asyncdag/driver/live/events.py).
   Driver(DriverSpec spec, nb::object events);
 
-  void connect(std::shared_ptr<Memory> memory,
-               const std::unordered_map<std::uint32_t, int>& eventfds,
+  void connect(std::shared_ptr<Memory> memory, const Eventfds& eventfds,
                const std::vector<OutboxSpec>& outboxes, const Rings& sinks, const Rings& alarms);
+  // These three are for the Lifecycle (ray_asyncdag/driver/live/lifecycle.py) alone to call.
   // Lets no further step start, and wakes every process.
   void halt();
   // Ends the unfinished executions from `first` on with `error`.
   void abandon(std::uint64_t first, nb::handle error);
   void disconnect();
-  // From now on, refs that were never fetched report that the graph is closed.
-  void seal() { is_sealed_ = true; }
+  // Counts as progress, and so ends every wait for that.
+  void wake();
 
   // Returns an Execution, or else an int: the bytes that did not fit, or 0 if there is no room.
   // It happens wholly or not at all.
@@ -80,11 +83,13 @@ class Driver : public std::enable_shared_from_this<Driver> {
   bool is_open() const;
   // One more than the last execution whose refs were all dropped unread while it ran.
   std::uint64_t barrier() const { return barrier_; }
+  // The executions below this index count as read.
+  std::uint64_t fetched() const { return fetched_; }
   void mark_fetched(std::uint64_t count) { fetched_ = std::max(fetched_, count); }
 
   // Keeps `refs` alive for as long as that execution's outputs can be decoded.
   void keep_with(std::uint64_t index, nb::handle refs);
-  void report_unclaimed_failures();
+  void report_unread_failures();
   // With `stops_on_error`, the description of the first exception that arrived, or None.
   nb::object first_failure() const { return first_failure_ ? decode(*first_failure_) : nb::none(); }
 
@@ -94,8 +99,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
     return index < retired_ || in_flight(index).has_failed;
   }
   Nanos latency(double share) const { return latencies_.percentile(share); }
-  // Since the last connect().
-  // From the first submit to the last result, or to now while an execution is in flight.
+  // From the session's first submit to its last result, or to now while an execution is in flight.
   Nanos time_in_use() const {
     if (!connection_ || !connection_->first_submit_time) return 0;
     const bool is_idle = submitted_ == retired_ && connection_->last_result_time;
@@ -107,7 +111,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
   friend class Execution;
 
   struct Connection {
-    Connection(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>&,
+    Connection(std::shared_ptr<Memory> memory, const Eventfds&,
                const std::vector<OutboxSpec>& outboxes, const Rings& sinks, const Rings& alarms);
     std::shared_ptr<Memory> memory;
     Doorbells doorbells;
@@ -141,12 +145,11 @@ class Driver : public std::enable_shared_from_this<Driver> {
   std::vector<InFlight> window_;
   std::uint64_t submitted_ = 0, retired_ = 0, fetched_ = 0, barrier_ = 0, progress_ = 0;
   std::uint64_t wanted_ = 0;
-  bool is_sealed_ = false;
   std::uint64_t failed_ = 0;
   Histogram latencies_;
   Recorder recorder_;
   std::unordered_map<std::uint64_t, Execution*> holders_of_refs_;
-  std::vector<Received> unclaimed_failures_;
+  std::vector<Received> unread_failures_;
   std::optional<Received> first_failure_;
 };
 
@@ -155,6 +158,8 @@ class Execution {
  public:
   // What get() and take_within_turn() return in place of a value.
   static nb::handle no_value;
+  // In place of an output's position, this stands for the list of them all.
+  static constexpr int kAllOutputs = -1;
 
   Execution(std::shared_ptr<Driver> driver, bool is_barrier_if_dropped, std::size_t input_bytes);
   Execution(const Execution&) = delete;
@@ -164,24 +169,27 @@ class Execution {
   std::size_t input_bytes() const { return input_bytes_; }
 
   // Drains first if need be.
-  bool is_done(std::size_t output);
-  bool wait(std::size_t output, std::optional<double> timeout);
-  // No value means that it timed out, failed or is forfeit.
-  nb::object get(std::size_t output, std::optional<double> timeout);
+  bool is_done(int output);
+  bool wait(int output, std::optional<double> timeout);
+  // No value means that it timed out or failed.
+  nb::object get(int output, std::optional<double> timeout);
+  // Blocks an event loop's thread only for as long as the turn allows.
+  bool is_done_within_turn(int output);
   // No value means that the coroutine has to suspend, or that the output failed.
-  nb::object take_within_turn(std::size_t output);
+  nb::object take_within_turn(int output);
 
   // For an output that is done. No value means that it failed.
-  nb::object value(std::size_t output) const;
+  nb::object value(int output) const;
   // The exception that abandoned it, the description of a method's exception, or None.
-  nb::object failure(std::size_t output);
-  bool is_forfeit() const { return driver_->is_sealed_ && index() >= driver_->fetched_; }
+  nb::object failure(int output);
 
  private:
   friend class Driver;
 
-  bool is_settled(std::size_t output) const;
-  const Received* message_for(std::size_t output) const;
+  bool is_settled(int output) const;
+  const Received* message_for(int output) const;
+  // For kAllOutputs, the first output that has no value, or else the last.
+  int deciding(int output) const;
   void report_if_unseen(const Received& message);
 
   std::shared_ptr<Driver> driver_;

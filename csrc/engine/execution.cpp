@@ -58,7 +58,7 @@ void Execution::report_if_unseen(const Received& message) {
   }
 }
 
-const Received* Execution::message_for(std::size_t output) const {
+const Received* Execution::message_for(int output) const {
   const auto& own = messages_[driver_->spec_.outputs.at(output)];
   if (driver_->spec_.has_independent_outputs) {
     if (own) return &*own;
@@ -68,49 +68,70 @@ const Received* Execution::message_for(std::size_t output) const {
   return is_complete_ ? &*own : nullptr;
 }
 
-bool Execution::is_settled(std::size_t output) const {
-  return abandoned_with_ || message_for(output);
+bool Execution::is_settled(int output) const {
+  if (abandoned_with_ || is_complete_) return true;
+  if (output != kAllOutputs) return message_for(output);
+  for (std::size_t each = 0; each < driver_->spec_.outputs.size(); ++each) {
+    if (!message_for(each)) return false;
+  }
+  return true;
 }
 
-bool Execution::is_done(std::size_t output) {
+int Execution::deciding(int output) const {
+  if (output != kAllOutputs) return output;
+  const int last = driver_->spec_.outputs.size() - 1;
+  for (output = 0; output < last && message_for(output) && !message_for(output)->is_failure();)
+    ++output;
+  return output;
+}
+
+bool Execution::is_done(int output) {
   return is_settled(output) || (driver_->drain(), is_settled(output));
 }
 
-bool Execution::wait(std::size_t output, std::optional<double> timeout) {
+bool Execution::wait(int output, std::optional<double> timeout) {
   is_barrier_if_dropped_ = false;
   if (is_settled(output)) return true;
   const Timed timed(driver_->recorder_, SpanKind::kWait, index());
   return driver_->wait([&] { return is_settled(output); }, timeout);
 }
 
-nb::object Execution::get(std::size_t output, std::optional<double> timeout) {
-  if (!wait(output, timeout) || is_forfeit()) return nb::borrow(no_value);
+nb::object Execution::get(int output, std::optional<double> timeout) {
+  if (!wait(output, timeout)) return nb::borrow(no_value);
   driver_->mark_fetched(index() + 1);
   return value(output);
 }
 
-nb::object Execution::take_within_turn(std::size_t output) {
+bool Execution::is_done_within_turn(int output) {
   Turn& turn = Turn::of_this_thread();
   turn.note_await();
   const Nanos began = now();
-  if (turn.is_over(began)) return nb::borrow(no_value);
+  if (turn.is_over(began)) return false;
   while (!is_done(output)) {
     const std::shared_ptr<Driver::Connection> connection = driver_->connection_;
     const std::uint32_t seen = connection->drained_at;
-    if (!turn.linger([&] { return connection->bell.count() != seen; }, began)) break;
+    if (!turn.linger([&] { return connection->bell.count() != seen; }, began)) return false;
   }
-  return value(output);
+  return true;
 }
 
-nb::object Execution::value(std::size_t output) const {
-  const Received* message = message_for(output);
+nb::object Execution::take_within_turn(int output) {
+  return is_done_within_turn(output) ? value(output) : nb::borrow(no_value);
+}
+
+nb::object Execution::value(int output) const {
+  const Received* message = message_for(deciding(output));
   if (!message || message->is_failure()) return nb::borrow(no_value);
   const Timed timed(driver_->recorder_, SpanKind::kDecode, index());
-  return decode(*message);
+  if (output != kAllOutputs) return decode(*message);
+  nb::list values;
+  for (std::size_t each = 0; each < driver_->spec_.outputs.size(); ++each)
+    values.append(decode(*message_for(each)));
+  return values;
 }
 
-nb::object Execution::failure(std::size_t output) {
-  const Received* message = message_for(output);
+nb::object Execution::failure(int output) {
+  const Received* message = message_for(deciding(output));
   if (!message) return abandoned_with_ ? abandoned_with_ : nb::none();
   if (!message->is_failure()) return nb::none();
   if (!std::ranges::count(failed_steps_seen_, message->envelope.failed_step)) {

@@ -8,13 +8,12 @@ std::uint64_t programs_made = 0, last_program_run = 0;
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Memory> memory,
-                 const std::unordered_map<std::uint32_t, int>& eventfds, ProgramSpec spec,
+Program::Program(std::shared_ptr<Memory> memory, const Eventfds& eventfds, ProgramSpec spec,
                  std::uint64_t first_execution, std::shared_ptr<ActorLock> lock, bool can_suspend,
                  nb::object events)
     : memory_(std::move(memory)),
       doorbells_(memory_->region(), eventfds),
-      bell_(doorbells_.of(memory_->seat())),
+      bell_(doorbells_.of(memory_->process())),
       steps_(std::move(spec.steps)),
       alarm_(*memory_, doorbells_, spec.alarm),
       lock_(std::move(lock)),
@@ -27,7 +26,7 @@ Program::Program(std::shared_ptr<Memory> memory,
       busy_(steps_.size()) {
   if (nb::object listener = events_.attr("span_listener"); !listener.is_none())
     span_listener_ = listener;
-  parcel_.execution = first_execution;
+  output_.execution = first_execution;
   for (nb::object& value : spec.registers) registers_.push_back({std::move(value), std::nullopt});
   for (const std::uint32_t ring : spec.inboxes) inputs_.push_back({Inbox(*memory_, ring), {}});
   for (const OutboxSpec& outbox : spec.outboxes) {
@@ -46,10 +45,10 @@ void Program::interrupt() {
 }
 
 void Program::show(Activity activity) {
-  Seat& seat = memory_->own_seat();
-  seat.execution.store(parcel_.execution, std::memory_order_relaxed);
-  seat.step.store(step().id, std::memory_order_relaxed);
-  seat.activity.store(activity, std::memory_order_relaxed);
+  ProcessStatus& status = memory_->own_status();
+  status.execution.store(output_.execution, std::memory_order_relaxed);
+  status.step.store(step().id, std::memory_order_relaxed);
+  status.activity.store(activity, std::memory_order_relaxed);
 }
 
 Program::State Program::advance() {
@@ -65,18 +64,18 @@ Program::State Program::advance() {
       if (!step().leaves_lock_held) held.reset();
       continue;
     }
-    if (phase_ == Phase::kAwaitingDeferred && undelivered_[parcel_.step_index])
+    if (phase_ == Phase::kAwaitingDeferred && undelivered_[output_.step_index])
       return State::kStuck;
-    if (!send(parcel_)) return State::kShortOfMemory;
-    litter_.clear();
+    if (!send(output_)) return State::kShortOfMemory;
+    freed_later_.clear();
     mark(phase_ == Phase::kSending ? SpanKind::kSend : SpanKind::kWait);
     phase_ = Phase::kGathering;
-    if (++parcel_.step_index == steps_.size()) {
-      parcel_.step_index = 0;
-      ++parcel_.execution;
+    if (++output_.step_index == steps_.size()) {
+      output_.step_index = 0;
+      ++output_.execution;
     }
     show(Activity::kAwaitingInput);
-    if (parcel_.step_index == 0) return State::kRan;
+    if (output_.step_index == 0) return State::kRan;
   }
 }
 
@@ -90,8 +89,8 @@ bool Program::gather() {
   return true;
 }
 
-void Program::take_over() {
-  if (std::exchange(last_program_run, number_) != number_) call(events_.attr("take_over"));
+void Program::switch_to_graph() {
+  if (std::exchange(last_program_run, number_) != number_) call(events_.attr("switch_to_graph"));
 }
 
 void Program::run_step(HeldLock& held) {
@@ -104,9 +103,9 @@ void Program::run_step(HeldLock& held) {
       held.reset(lock_.get());
       if (is_taken) mark(SpanKind::kLock);
     }
-    take_over();
+    switch_to_graph();
     if (const Register* failure = load_arguments()) {
-      pass_on(parcel_, *failure);
+      pass_on(output_, *failure);
       return finish_step();
     }
     mark(SpanKind::kDecode);
@@ -116,7 +115,7 @@ void Program::run_step(HeldLock& held) {
   if (is_over()) return;
   show(Activity::kRunning);
   phase_ = Phase::kInMethod;
-  call_began_ = busy_[parcel_.step_index].begin();
+  call_began_ = busy_[output_.step_index].begin();
   nb::object result = nb::steal(call_method());
   if (!result) {
     resume_with_error(nb::python_error().value());
@@ -135,7 +134,7 @@ const Program::Register* Program::load_arguments() {
     const bool stays_encoded = receive.stays_encoded && !message.is_failure();
     target.value = stays_encoded ? nb::cast(message, nb::rv_policy::copy)
                                  : decode(message, receive.is_last_reader);
-    if (message.spilled_body && message.buffers.empty()) litter_.push_back(target.value);
+    if (message.spilled_body && message.buffers.empty()) freed_later_.push_back(target.value);
     if (message.is_failure()) target.failed_step = message.envelope.failed_step;
   }
   arguments_.assign(1, nullptr);
@@ -162,22 +161,21 @@ void Program::drop_arguments() {
 
 void Program::end_call() {
   if (phase_ != Phase::kInMethod) return;
-  busy_[parcel_.step_index].end(call_began_);
+  busy_[output_.step_index].end(call_began_);
   mark(SpanKind::kCall);
 }
 
 void Program::record(SpanKind kind) {
   const Nanos end = now(), begin = std::exchange(last_mark_, end);
   // The first mark of a recording has only a stale one before it.
-  if (begin >= recorder_.started()) recorder_.add({begin, end, parcel_.execution, step().id, kind});
+  if (begin >= recorder_.started()) recorder_.add({begin, end, output_.execution, step().id, kind});
   if (!span_listener_) return;
-  call(span_listener_, nb::int_(step().id), nb::int_(static_cast<int>(kind)), nb::int_(begin),
-       nb::int_(end));
+  call(span_listener_, nb::int_(step().id), nb::cast(kind), nb::int_(begin), nb::int_(end));
 }
 
-void Program::record_finishing(const Parcel& parcel, Nanos began) {
+void Program::record_finishing(const StepOutput& output, Nanos began) {
   if (!recorder_.is_on()) return;
-  recorder_.add({began, now(), parcel.execution, step_of(parcel).id, SpanKind::kFinish});
+  recorder_.add({began, now(), output.execution, step_of(output).id, SpanKind::kFinish});
 }
 
 nb::tuple Program::counts() const {
@@ -192,21 +190,21 @@ nb::tuple Program::counts() const {
 void Program::resume(nb::object value) {
   end_call();
   if (is_deferred(value)) return defer(value);
-  pack(parcel_, std::move(value));
+  pack(output_, std::move(value));
   finish_step();
 }
 
 void Program::resume_with_error(nb::handle error) {
   end_call();
-  fail(parcel_, error);
+  fail(output_, error);
   finish_step();
 }
 
 void Program::finish_step() {
   drop_arguments();
-  capture(parcel_);
+  capture(output_);
   phase_ = Phase::kSending;
-  if (undelivered_[parcel_.step_index]) defer(nb::none());
+  if (undelivered_[output_.step_index]) defer(nb::none());
 }
 
 bool Program::is_deferred(nb::handle result) const {
@@ -218,29 +216,30 @@ bool Program::is_deferred(nb::handle result) const {
   return false;
 }
 
-// `result` is None for a parcel that is already filled.
+// `result` is None for an output that is already filled.
 void Program::defer(nb::handle result) {
   drop_arguments();
   const bool is_read_here = std::ranges::any_of(
       step().results, [](const auto& where) { return where.target.has_value(); });
   phase_ = is_read_here ? Phase::kAwaitingDeferred : Phase::kSending;
-  ++undelivered_[parcel_.step_index];
-  // This takes the messages, and leaves the place in the program as it is.
-  Parcel parcel = std::move(parcel_);
-  parcel.starving_since = 0;
-  call(events_.attr("defer"), nb::int_(step().id), nb::cast(std::move(parcel)), result);
+  ++undelivered_[output_.step_index];
+  StepOutput output;
+  output.step_index = output_.step_index;
+  output.execution = output_.execution;
+  output.outgoing = std::exchange(output_.outgoing, {});
+  call(events_.attr("defer"), nb::int_(step().id), nb::cast(std::move(output)), result);
 }
 
-void Program::fill(Parcel& parcel, nb::object value) {
-  pack(parcel, std::move(value));
-  capture(parcel);
+void Program::fill(StepOutput& output, nb::object value) {
+  pack(output, std::move(value));
+  capture(output);
 }
 
-void Program::fill_with_error(Parcel& parcel, nb::handle error) { fail(parcel, error); }
+void Program::fill_with_error(StepOutput& output, nb::handle error) { fail(output, error); }
 
-bool Program::deliver(Parcel& parcel) {
-  if (!is_over(parcel.execution) && !send(parcel)) return false;
-  --undelivered_[parcel.step_index];
+bool Program::deliver(StepOutput& output) {
+  if (!is_over(output.execution) && !send(output)) return false;
+  --undelivered_[output.step_index];
   if (phase_ == Phase::kAwaitingDeferred) bell_.ring();
   return true;
 }

@@ -1,6 +1,6 @@
-// Runs one actor's share of a graph: its steps in order, once for each execution.
+// Runs one actor's part of a graph: its steps in order, once for each execution.
 //
-// A program never waits for a channel. It says that it is stuck and its host waits on the
+// A program never waits for a channel. It says that it is stuck and its executor waits on the
 // doorbell, so one thread or one event loop can serve any number of graphs.
 #pragma once
 
@@ -18,9 +18,11 @@ struct StepSpec {
     std::uint32_t inbox, target;
     bool is_last_reader;
     bool stays_encoded;  // The step gets a Received, and decodes that itself.
+    SPEC_FIELDS(inbox, target, is_last_reader, stays_encoded)
   };
   struct Result {
     std::optional<std::uint32_t> target, outbox;
+    SPEC_FIELDS(target, outbox)
   };
 
   std::uint32_t id;
@@ -33,6 +35,8 @@ struct StepSpec {
   bool reaches_driver;
   // A step that reads what the previous one returned may keep its lock, with no gap between.
   bool takes_lock, leaves_lock_held;
+  SPEC_FIELDS(id, function, keyword_names, receives, arguments, last_uses, results, leaf_outbox,
+              reaches_driver, takes_lock, leaves_lock_held)
 };
 
 struct ProgramSpec {
@@ -43,17 +47,18 @@ struct ProgramSpec {
   OutboxSpec alarm;
   bool stops_on_error;
   nb::object deferred_types;  // A tuple of the classes whose instances stand for a later result.
+  SPEC_FIELDS(steps, registers, inboxes, outboxes, alarm, stops_on_error, deferred_types)
 };
 
 // All that one step sends for one execution.
-struct Parcel {
+struct StepOutput {
   struct Outgoing {
     Outbox* outbox;
-    Draft draft;
+    Encoded encoded;
   };
 
-  Parcel() = default;
-  Parcel(Parcel&&) = default;
+  StepOutput() = default;
+  StepOutput(StepOutput&&) = default;
 
   std::size_t step_index = 0;
   std::uint64_t execution = 0;
@@ -65,11 +70,11 @@ class Program {
  public:
   enum class State { kRan, kStuck, kShortOfMemory, kSuspended, kOver };
 
-  // `events` is a ProgramEvents (ray_asyncdag/runtime/actor/events.py). With `lock` null, steps
+  // `events` is a ProgramEvents (ray_asyncdag/actor/events.py). With `lock` null, steps
   // take no lock.
-  Program(std::shared_ptr<Memory> memory, const std::unordered_map<std::uint32_t, int>& eventfds,
-          ProgramSpec spec, std::uint64_t first_execution, std::shared_ptr<ActorLock> lock,
-          bool can_suspend, nb::object events);
+  Program(std::shared_ptr<Memory> memory, const Eventfds& eventfds, ProgramSpec spec,
+          std::uint64_t first_execution, std::shared_ptr<ActorLock> lock, bool can_suspend,
+          nb::object events);
   Program(const Program&) = delete;
 
   // Runs steps until one cannot run or the execution is complete.
@@ -81,22 +86,22 @@ class Program {
   void resume_with_error(nb::handle error);
 
   // DEFERRAL: a deferred result, and any later one of its step, goes to `events.defer` as a
-  // parcel. Another thread fills the parcel if need be, and delivers each step's in order.
-  void fill(Parcel& parcel, nb::object value);
-  void fill_with_error(Parcel& parcel, nb::handle error);
+  // StepOutput. Another thread fills that if need be, and delivers each step's in order.
+  void fill(StepOutput& output, nb::object value);
+  void fill_with_error(StepOutput& output, nb::handle error);
   // False means that memory is short; call again.
-  bool deliver(Parcel& parcel);
+  bool deliver(StepOutput& output);
 
-  bool is_over() const { return is_over(parcel_.execution); }
+  bool is_over() const { return is_over(output_.execution); }
   bool is_in_method() const { return phase_ == Phase::kInMethod; }
   const Doorbell& bell() const { return bell_; }
 
   Recorder& recorder() { return recorder_; }
-  void record_finishing(const Parcel& parcel, Nanos began);
+  void record_finishing(const StepOutput& output, Nanos began);
   // Calls and busy time by step, and bytes by ring.
   nb::tuple counts() const;
 
-  // Makes the host look at its list of programs again.
+  // Makes the executor look at its list of programs again.
   void interrupt();
   bool take_interrupt() { return std::exchange(is_interrupted_, false); }
 
@@ -116,8 +121,8 @@ class Program {
   using HeldLock = std::unique_ptr<ActorLock, Unlock>;
 
   // Running a step: program.cpp.
-  const StepSpec& step() const { return step_of(parcel_); }
-  const StepSpec& step_of(const Parcel& parcel) const { return steps_[parcel.step_index]; }
+  const StepSpec& step() const { return step_of(output_); }
+  const StepSpec& step_of(const StepOutput& output) const { return steps_[output.step_index]; }
   bool is_over(std::uint64_t execution) const;
   void show(Activity activity);
   // Ends a span where the last one ended.
@@ -127,7 +132,7 @@ class Program {
   void record(SpanKind kind);
   void end_call();
   bool gather();
-  void take_over();
+  void switch_to_graph();
   void run_step(HeldLock& held);
   const Register* load_arguments();
   PyObject* call_method();
@@ -136,16 +141,16 @@ class Program {
   void defer(nb::handle result);
   void finish_step();
 
-  // Sending its results: parcels.cpp.
-  void pack(Parcel& parcel, nb::object result);
-  void store(Parcel& parcel, const StepSpec::Result& where, nb::handle value);
-  void fail(Parcel& parcel, nb::handle error);
-  void pass_on(Parcel& parcel, Register failure);
-  Draft draft_of(const Register& failure);
-  bool prepare(Parcel& parcel);
-  void capture(Parcel& parcel);
-  bool has_given_up(Parcel& parcel);
-  bool send(Parcel& parcel);
+  // Sending its results: outputs.cpp.
+  void pack(StepOutput& output, nb::object result);
+  void store(StepOutput& output, const StepSpec::Result& where, nb::handle value);
+  void fail(StepOutput& output, nb::handle error);
+  void pass_on(StepOutput& output, Register failure);
+  Encoded encode_failure(const Register& failure);
+  bool prepare(StepOutput& output);
+  void capture(StepOutput& output);
+  bool has_given_up(StepOutput& output);
+  bool send(StepOutput& output);
 
   std::shared_ptr<Memory> memory_;
   Doorbells doorbells_;
@@ -161,13 +166,13 @@ class Program {
   const std::uint64_t number_;
 
   // The current step's. It also says which step and execution that is.
-  Parcel parcel_;
+  StepOutput output_;
   Phase phase_ = Phase::kGathering;
   std::vector<PyObject*> arguments_;
   // Values of many objects and no blocks. Freeing them takes long, so it waits until after the
   // send.
-  std::vector<nb::object> litter_;
-  std::vector<std::size_t> undelivered_;  // For each step, the parcels that were handed over.
+  std::vector<nb::object> freed_later_;
+  std::vector<std::size_t> undelivered_;  // For each step, the outputs that were handed over.
   std::uint64_t alarms_from_ = 0;
   Nanos gave_up_at_ = 0;
   bool is_interrupted_ = false;

@@ -1,4 +1,5 @@
-// The two ways to host programs: on a thread of their own, or in turns on an event loop.
+// The two ways for an executor to run programs: on a thread of their own, or in turns on an event
+// loop.
 #pragma once
 
 #include "engine/program.h"

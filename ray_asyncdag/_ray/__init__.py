@@ -6,9 +6,11 @@ from typing import Any
 
 import ray
 
-from ray_asyncdag.errors import UnsupportedRayError
-
 TESTED_VERSIONS = "2.48 to 2.61"
+
+
+class UnsupportedRayError(RuntimeError):
+    """This version of Ray lacks something that ray_asyncdag needs."""
 
 
 def private(owner: object, path: str) -> Any:

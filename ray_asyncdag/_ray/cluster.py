@@ -4,8 +4,7 @@ from typing import Any
 
 import ray
 
-from ray_asyncdag._ray import TESTED_VERSIONS, private
-from ray_asyncdag.errors import UnsupportedRayError
+from ray_asyncdag._ray import TESTED_VERSIONS, UnsupportedRayError, private
 
 HEAD = "the head node"
 

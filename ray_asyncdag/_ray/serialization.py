@@ -51,23 +51,13 @@ class RefCollector:
 
 
 @contextlib.contextmanager
-def without_pinning() -> Iterator[None]:
-    """For pickles that are thrown away."""
-    collector = RefCollector()
+def collecting_refs() -> Iterator[list[Any]]:
+    """After the block, the list has an ObjectRef for each ref and actor handle that it pickled."""
+    collector, refs = RefCollector(), list[Any]()
     try:
-        yield
+        yield refs
     finally:
-        collector.finish()
-
-
-def refs_pickled_by(dump: Callable[[Any], object], value: object) -> list[Any]:
-    """Call dump(value), and return an ObjectRef for each ref and actor handle that it pickled."""
-    collector = RefCollector()
-    try:
-        dump(value)
-    finally:
-        refs = collector.finish()
-    return refs
+        refs += collector.finish()
 
 
 def register_ray_reducers() -> None:

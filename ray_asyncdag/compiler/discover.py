@@ -34,14 +34,14 @@ def discover(dag: DAGNode) -> list[DAGNode]:
                 f"The graph has more than {MOST_NODES:,} nodes, which is the limit. "
                 "Do more work in each method, or split the graph."
             )
-    _claim_output(dag, nodes)
+    _mark_output(dag, nodes)
     for node in nodes:
         _check_kind(node)
     _check_input(nodes)
     return nodes
 
 
-def _claim_output(dag: DAGNode, nodes: list[DAGNode]) -> None:
+def _mark_output(dag: DAGNode, nodes: list[DAGNode]) -> None:
     if any(node is not dag and ray_nodes.is_compiled_output(node) for node in nodes):
         raise ValueError(
             "The DAG was compiled more than once: another of its nodes is already the output of "

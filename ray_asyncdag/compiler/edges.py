@@ -13,23 +13,29 @@ def connect(plan: Plan) -> Plan:
     for step in plan.steps:
         for value in step.reads():
             is_read.add(value)
-            if plan.writer_of(value) != step.seat:
-                consumers[value].append(step.seat)
+            if plan.writer_of(value) != step.process:
+                consumers[value].append(step.process)
     for value in plan.outputs:
         consumers[value].append(DRIVER)
     for step in plan.steps:
         if is_read.isdisjoint(step.results()):
             consumers[Done(step.id)].append(DRIVER)
     edges = tuple(
-        Edge(index, value, plan.writer_of(value), tuple(sorted(set(seats))), plan.hints.get(value))
-        for index, (value, seats) in enumerate(consumers.items())
+        Edge(
+            index,
+            value,
+            plan.writer_of(value),
+            tuple(sorted(set(processes))),
+            plan.hints.get(value),
+        )
+        for index, (value, processes) in enumerate(consumers.items())
     )
     return replace(plan, edges=edges)
 
 
 def _gated(plan: Plan) -> list[Step]:
     """An actor whose first step waited for nothing would run ahead of the driver for ever."""
-    first_steps = {steps[0].id for steps in plan.steps_by_seat().values()}
+    first_steps = {steps[0].id for steps in plan.steps_by_process().values()}
     return [
         replace(step, awaits_start=True) if step.id in first_steps and not step.reads() else step
         for step in plan.steps

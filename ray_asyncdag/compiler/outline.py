@@ -13,12 +13,12 @@ from ray_asyncdag.compiler.plan import DRIVER
 class Box:
     text: str
     sources: tuple[int, ...]
-    seat: int = DRIVER
+    process: int = DRIVER
     method: str = ""
     is_call: bool = False
 
 
-def outline(dag: DAGNode, nodes: list[DAGNode], seats: dict[str, int]) -> list[Box]:
+def outline(dag: DAGNode, nodes: list[DAGNode], processes: dict[str, int]) -> list[Box]:
     """Breadth first from the input. There is always an output node."""
     order: list[DAGNode] = [node for node in nodes if isinstance(node, InputNode)]
     numbers = {order[0]: 0}
@@ -33,11 +33,11 @@ def outline(dag: DAGNode, nodes: list[DAGNode], seats: dict[str, int]) -> list[B
             return Box(f"InputAttributeNode[{node.key}]", sources)
         if not isinstance(node, ClassMethodNode):
             return Box(type(node).__name__, sources)
-        seat = seats[actors.actor_id(ray_nodes.actor_of(node))]
+        process = processes[actors.actor_id(ray_nodes.actor_of(node))]
         method = (node.class_method_call or node).get_method_name()
         if node.is_class_method_output:
-            return Box(f"ClassMethodOutputNode[{node.output_idx}]", sources, seat, method)
-        return Box(f"Method: {method}", sources, seat, method, is_call=True)
+            return Box(f"ClassMethodOutputNode[{node.output_idx}]", sources, process, method)
+        return Box(f"Method: {method}", sources, process, method, is_call=True)
 
     output = [] if isinstance(dag, MultiOutputNode) else [Box("MultiOutputNode", (numbers[dag],))]
     return [*map(box_of, order), *output]

@@ -6,7 +6,7 @@ from ray_asyncdag.compiler.discover import discover
 from ray_asyncdag.compiler.edges import connect
 from ray_asyncdag.compiler.outline import outline
 from ray_asyncdag.compiler.plan import Bindings, Plan
-from ray_asyncdag.compiler.routing import Setting
+from ray_asyncdag.compiler.routing import RoutingFacts
 from ray_asyncdag.compiler.schedule import schedule
 from ray_asyncdag.compiler.transfers import add_transfers
 from ray_asyncdag.compiler.translate import translate
@@ -16,11 +16,11 @@ from ray_asyncdag.compiler.verify import verify
 def read_dag(dag: DAGNode) -> tuple[Plan, Bindings]:
     nodes = discover(dag)
     plan, bindings = translate(dag, nodes, schedule(nodes))
-    bindings.outline.extend(outline(dag, nodes, bindings.seats_by_actor_id))
+    bindings.outline.extend(outline(dag, nodes, bindings.process_by_actor_id))
     return plan, bindings
 
 
-def finish_plan(plan: Plan, setting: Setting) -> Plan:
-    plan = connect(add_transfers(plan, setting))
+def finish_plan(plan: Plan, facts: RoutingFacts) -> Plan:
+    plan = connect(add_transfers(plan, facts))
     verify(plan)
     return plan

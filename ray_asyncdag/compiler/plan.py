@@ -7,7 +7,7 @@ from typing import Any
 
 from ray_asyncdag.compiler.tensor_plan import Action, Group, Route, TensorHint
 
-# Each process has a seat: the driver's is 0, and actors follow in order of first use.
+# A graph's processes are numbered: first the driver, and then the actors in order of first use.
 DRIVER = 0
 
 Key = int | str | EllipsisType
@@ -78,7 +78,7 @@ Operand = Value | Nested
 @dataclass(frozen=True, slots=True)
 class Step:
     id: int
-    seat: int
+    process: int
     method: str
     # The last len(keywords) operands are passed by keyword.
     operands: tuple[Operand, ...]
@@ -143,7 +143,7 @@ class Signature:
 @dataclass(frozen=True)
 class Plan:
     signature: Signature
-    seat_names: tuple[str, ...]
+    names: tuple[str, ...]
     # In one order that every actor's own order agrees with.
     steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
@@ -154,35 +154,35 @@ class Plan:
     groups: tuple[Group, ...] = ()
 
     @property
-    def actor_seats(self) -> range:
-        return range(DRIVER + 1, len(self.seat_names))
+    def actors(self) -> range:
+        return range(DRIVER + 1, len(self.names))
 
     def writer_of(self, value: Value) -> int:
-        return self.steps[value.step].seat if isinstance(value, Result | Done) else DRIVER
+        return self.steps[value.step].process if isinstance(value, Result | Done) else DRIVER
 
     def name_of(self, step: int) -> str:
-        return f"{self.seat_names[self.steps[step].seat]}.{self.steps[step].method}"
+        return f"{self.names[self.steps[step].process]}.{self.steps[step].method}"
 
-    def steps_by_seat(self) -> dict[int, list[Step]]:
-        steps: dict[int, list[Step]] = {seat: [] for seat in self.actor_seats}
+    def steps_by_process(self) -> dict[int, list[Step]]:
+        steps: dict[int, list[Step]] = {process: [] for process in self.actors}
         for step in self.steps:
-            steps[step.seat].append(step)
+            steps[step.process].append(step)
         return steps
 
     def __str__(self) -> str:
         lines = []
-        for seat, steps in self.steps_by_seat().items():
-            lines += [f"{self.seat_names[seat]}:", *(f"  {step}" for step in steps)]
+        for process, steps in self.steps_by_process().items():
+            lines += [f"{self.names[process]}:", *(f"  {step}" for step in steps)]
         lines.append("edges:")
         for edge in self.edges:
-            readers = ", ".join(self.seat_names[seat] for seat in edge.readers)
-            lines.append(f"  {edge.value}: {self.seat_names[edge.writer]} -> {readers}")
+            readers = ", ".join(self.names[process] for process in edge.readers)
+            lines.append(f"  {edge.value}: {self.names[edge.writer]} -> {readers}")
         return "\n".join([*lines, *self.describe_routes(), self.describe_outputs()])
 
     def describe_routes(self) -> list[str]:
         lines = ["tensors:"] if self.routes else []
         for route in self.routes:
-            readers = ", ".join(self.seat_names[seat] for seat in route.readers)
+            readers = ", ".join(self.names[process] for process in route.readers)
             lines.append(f"  {route.source} -> {readers}: {route.channel}, because {route.reason}")
         return lines
 
@@ -197,7 +197,7 @@ class Bindings:
     actors: dict[int, Any]
     constants: list[Any]
     communicators: list[Any] = field(default_factory=list)
-    seats_by_actor_id: dict[str, int] = field(default_factory=dict)
+    process_by_actor_id: dict[str, int] = field(default_factory=dict)
     # The Boxes of compiler/outline.py, for drawing. They are made at once, since the DAG can grow.
     outline: list[Any] = field(default_factory=list)
 

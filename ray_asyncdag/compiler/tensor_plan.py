@@ -6,7 +6,7 @@ from typing import Literal
 
 
 class Channel(str, enum.Enum):
-    HOST = "host memory"
+    MESSAGE = "host memory"
     NCCL = "NCCL"
     IPC = "CUDA IPC"
     GLOO = "gloo"
@@ -29,7 +29,7 @@ class TensorHint:
 
 
 @dataclass(frozen=True)
-class Site:
+class Location:
     """What the compiler needs to know of an actor's process."""
 
     host: str
@@ -45,7 +45,7 @@ class Group:
 
     id: int
     channel: Channel
-    seats: tuple[int, ...]
+    processes: tuple[int, ...]
     communicator: int | None = None
 
 
@@ -73,7 +73,7 @@ class Collective:
     id: int
     kind: Literal["allreduce", "allgather", "reducescatter"]
     op: str
-    seats: tuple[int, ...]
+    processes: tuple[int, ...]
     communicator: int | None
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from ray_asyncdag.compiler.depths import depths
 from ray_asyncdag.compiler.plan import DRIVER, Nested, Operand, Plan, Result, Step, Value
-from ray_asyncdag.compiler.routing import Choice, Router, Setting
+from ray_asyncdag.compiler.routing import Choice, Router, RoutingFacts
 from ray_asyncdag.compiler.tensor_plan import (
     Action,
     Announce,
@@ -31,12 +31,12 @@ from ray_asyncdag.compiler.tensor_plan import (
 )
 
 
-def add_transfers(plan: Plan, setting: Setting) -> Plan:
+def add_transfers(plan: Plan, facts: RoutingFacts) -> Plan:
     if not plan.hints and not any(step.action for step in plan.steps):
         return plan
-    if setting.uses_gloo:
+    if facts.uses_gloo:
         plan = replace(plan, hints={v: replace(h, device="cpu") for v, h in plan.hints.items()})
-    return _Rewriter(plan, setting).rewrite()
+    return _Rewriter(plan, facts).rewrite()
 
 
 def _levels(plan: Plan) -> list[list[Step]]:
@@ -49,7 +49,7 @@ def _levels(plan: Plan) -> list[list[Step]]:
     for step in plan.steps:
         sources = (plan.steps[v.step] for v in step.reads() if isinstance(v, Result))
         earlier[vertex(step)].update(map(vertex, sources))
-    for steps in plan.steps_by_seat().values():
+    for steps in plan.steps_by_process().values():
         for first, second in itertools.pairwise(steps):
             earlier[vertex(second)].add(vertex(first))
     try:
@@ -66,9 +66,9 @@ def _levels(plan: Plan) -> list[list[Step]]:
 
 
 class _Rewriter:
-    def __init__(self, plan: Plan, setting: Setting) -> None:
+    def __init__(self, plan: Plan, facts: RoutingFacts) -> None:
         self._plan = plan
-        self._router, self._overlaps = Router(plan, setting), setting.overlaps
+        self._router, self._overlaps = Router(plan, facts), facts.overlaps
         self._steps: list[Step] = []
         self._routes: list[Route] = []
         self._hints: dict[Value, TensorHint] = {}
@@ -76,29 +76,32 @@ class _Rewriter:
         self._new_ids: dict[int, int] = {}
         # For a value and a reader, the parts that have arrived, and the steps yet to read it.
         self._arrived: dict[tuple[Value, int], list[Operand]] = {}
-        self._reads_left = Counter((v, step.seat) for step in plan.steps for v in step.reads())
+        self._reads_left = Counter((v, step.process) for step in plan.steps for v in step.reads())
         self._on_devices = self._choose_channels()
         ends = (
             [plan.writer_of(value), *readers] for value, (_, readers) in self._on_devices.items()
         )
-        self._peers = sorted({seat for seats in ends for seat in seats})
+        self._peers = sorted({process for processes in ends for process in processes})
 
     def _choose_channels(self) -> dict[Value, tuple[Choice, list[int]]]:
         plan = self._plan
         readers: dict[Value, set[int]] = defaultdict(set)
-        for value, seat in self._reads_left:
-            readers[value].add(seat)
+        for value, process in self._reads_left:
+            readers[value].add(process)
         chosen, outputs = {}, set(plan.outputs)
         for value, hint in plan.hints.items():
             writer = plan.writer_of(value)
             source = plan.name_of(value.step) if isinstance(value, Result) else str(value)
-            for seats in (sorted(readers[value] - {writer}), [DRIVER] * (value in outputs)):
-                if not seats:
+            for processes in (
+                sorted(readers[value] - {writer}),
+                [DRIVER] if value in outputs else [],
+            ):
+                if not processes:
                     continue
-                choice = self._router.choose(hint, writer, seats)
-                self._routes.append(Route(source, tuple(seats), choice.channel, choice.reason))
-                if choice.channel is not Channel.HOST:
-                    chosen[value] = choice, seats
+                choice = self._router.choose(hint, writer, processes)
+                self._routes.append(Route(source, tuple(processes), choice.channel, choice.reason))
+                if choice.channel is not Channel.MESSAGE:
+                    chosen[value] = choice, processes
         return chosen
 
     def rewrite(self) -> Plan:
@@ -128,10 +131,12 @@ class _Rewriter:
         )
 
     def _add(
-        self, seat: int, name: str, action: Action, operands: list[Operand], returns: int = 1
+        self, process: int, name: str, action: Action, operands: list[Operand], returns: int = 1
     ) -> int:
         self._steps.append(
-            Step(len(self._steps), seat, name, tuple(operands), num_returns=returns, action=action)
+            Step(
+                len(self._steps), process, name, tuple(operands), num_returns=returns, action=action
+            )
         )
         return len(self._steps) - 1
 
@@ -143,13 +148,13 @@ class _Rewriter:
     def _operands(self, step: Step) -> tuple[Operand, ...]:
         @functools.cache
         def local(value: Value) -> Value:
-            key = value, step.seat
+            key = value, step.process
             if key not in self._arrived:
                 return self._renumbered(value)
             self._reads_left[key] -= 1
             # As late as possible, so that an overlapped transfer has time to finish.
             action = Assemble(is_last=not self._reads_left[key])
-            return Result(self._add(step.seat, "assemble", action, self._arrived[key]))
+            return Result(self._add(step.process, "assemble", action, self._arrived[key]))
 
         return tuple(
             replace(operand, parts=tuple(map(local, operand.parts)))
@@ -168,7 +173,7 @@ class _Rewriter:
             action = Announce(self._legs(value)[0].group, self._plan.hints[value])
             name = f"{step.method}:announce"
             announced.append(
-                (value, self._add(step.seat, name, action, [self._renumbered(value)], 3))
+                (value, self._add(step.process, name, action, [self._renumbered(value)], 3))
             )
         return announced
 
@@ -177,31 +182,33 @@ class _Rewriter:
         transfer, legs = next(self._transfers), self._legs(value)
         source = self._plan.steps[value.step]
         groups = self._router.groups
-        readers = [(groups[leg.group].seats[rank], leg) for leg in legs for rank in leg.readers]
+        readers = [(groups[leg.group].processes[rank], leg) for leg in legs for rank in leg.readers]
         ready: list[Operand] = []
         # These queue a wait for the peer on the compute stream. That peer may first be waiting for
         # a plain call that needs this stream, so no end begins before all are about to.
         if not self._overlaps and groups[legs[0].group].channel not in (Channel.IPC, Channel.GLOO):
-            for seat in [source.seat, *(seat for seat, _ in readers)]:
-                ready.append(Result(self._add(seat, "ready", Ready(), [descriptions])))
+            for process in [source.process, *(process for process, _ in readers)]:
+                ready.append(Result(self._add(process, "ready", Ready(), [descriptions])))
         name = f"{source.method}:transmit"
         correction = Result(
-            self._add(source.seat, name, Transmit(transfer, legs), [buffers, *ready])
+            self._add(source.process, name, Transmit(transfer, legs), [buffers, *ready])
         )
         self._hints[correction] = TensorHint("shm", device="cpu")
-        for seat, leg in readers:
-            receive = self._add(seat, "receive", Receive(transfer, leg), [descriptions, *ready])
-            self._arrived[value, seat] = [rest, Result(receive), correction]
+        for process, leg in readers:
+            receive = self._add(process, "receive", Receive(transfer, leg), [descriptions, *ready])
+            self._arrived[value, process] = [rest, Result(receive), correction]
 
     def _add_collective(self, collective: Collective, ranks: list[Step]) -> None:
         choice, group = self._router.choose_for_collective(collective)
-        self._routes.append(Route(collective.kind, group.seats, choice.channel, choice.reason))
-        ranks.sort(key=lambda step: group.seats.index(step.seat))
+        self._routes.append(Route(collective.kind, group.processes, choice.channel, choice.reason))
+        ranks.sort(key=lambda step: group.processes.index(step.process))
         name, votes = collective.kind, []
         for rank, step in enumerate(ranks):
             vote = Vote(group.id, rank, collective)
-            votes.append(self._add(step.seat, f"{name}:vote", vote, [*self._operands(step)], 2))
+            votes.append(self._add(step.process, f"{name}:vote", vote, [*self._operands(step)], 2))
         reduce = Reduce(next(self._transfers), group.id, collective)
         for step, own in zip(ranks, votes, strict=True):
             operands: list[Operand] = [Result(own, 1), *map(Result, votes)]
-            self._new_ids[step.id] = self._add(step.seat, name, reduce, operands, step.num_returns)
+            self._new_ids[step.id] = self._add(
+                step.process, name, reduce, operands, step.num_returns
+            )

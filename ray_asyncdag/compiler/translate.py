@@ -39,11 +39,11 @@ def translate(
             f"The graph has {len(bindings.actors):,} actors, and the limit is {MOST_ACTORS:,}. "
             "Split it into several graphs."
         )
-    names = _seat_names(list(bindings.actors.values()))
+    names = _names(list(bindings.actors.values()))
     return Plan(signature, names, steps, outputs, returns_list, hints=translator.hints), bindings
 
 
-def _seat_names(handles: list[Any]) -> tuple[str, ...]:
+def _names(handles: list[Any]) -> tuple[str, ...]:
     classes = [actors.class_name(handle) for handle in handles]
     counts = Counter(classes)
     return "driver", *(
@@ -69,7 +69,7 @@ def _signature(dag: DAGNode, nodes: list[DAGNode]) -> Signature:
         most_positional=count([node.key for node in selectors]),
         keywords=tuple(sorted(key for key in used if isinstance(key, str))),
         takes_other_keywords=True,
-        keys=frozenset([*used, *[...] * is_used_whole]),
+        keys=frozenset([*used, ...] if is_used_whole else used),
         attributes=frozenset(node.key for node in selectors if ray_nodes.is_attribute(node)),
         has_unused_selectors=len(used) < len(selectors),
     )
@@ -92,7 +92,7 @@ class _Translator:
         collective = self._collective(call)
         return Step(
             id=self._step_ids[call],
-            seat=self._seat(ray_nodes.actor_of(call)),
+            process=self._process(ray_nodes.actor_of(call)),
             method=collective.kind if collective else call.get_method_name(),
             operands=operands,
             keywords=tuple(kwargs),
@@ -108,7 +108,7 @@ class _Translator:
                 len(self._collectives),
                 kind,
                 op,
-                tuple(map(self._seat, handles)),
+                tuple(map(self._process, handles)),
                 self.bindings.number_of(communicator),
             )
         return self._collectives.get(operation)
@@ -122,11 +122,11 @@ class _Translator:
             )
         return operand
 
-    def _seat(self, handle: Any) -> int:
-        seats = self.bindings.seats_by_actor_id
-        seat = seats.setdefault(actors.actor_id(handle), len(seats) + 1)
-        self.bindings.actors.setdefault(seat, handle)
-        return seat
+    def _process(self, handle: Any) -> int:
+        processes = self.bindings.process_by_actor_id
+        process = processes.setdefault(actors.actor_id(handle), len(processes) + 1)
+        self.bindings.actors.setdefault(process, handle)
+        return process
 
     def _operand(self, argument: object, may_nest: bool) -> Operand:
         if _is_single_node(argument):

@@ -5,35 +5,29 @@ from collections import defaultdict
 from ray_asyncdag.compiler.depths import depths
 from ray_asyncdag.compiler.outline import Box
 from ray_asyncdag.compiler.plan import Plan
+from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.observe.explain import channel_of
-from ray_asyncdag.runtime.topology import Topology
+from ray_asyncdag.protocol.topology import Topology
 
 _COLOURS = ("#bbdefb", "#ffe0b2", "#c8e6c9", "#e1bee7", "#fff9c4", "#ffcdd2", "#b2dfdb")
 
 
 def _label(plan: Plan, box: Box) -> list[str]:
-    return [f"Actor: {plan.seat_names[box.seat]}", box.text] if box.is_call else [box.text]
+    return [f"Actor: {plan.names[box.process]}", box.text] if box.is_call else [box.text]
 
 
 def _channel(plan: Plan, topology: Topology, source: Box, target: Box) -> str:
-    if source.seat == target.seat:
+    if source.process == target.process:
         return "same process"
-    name = f"{plan.seat_names[source.seat]}.{source.method}"
+    name = f"{plan.names[source.process]}.{source.method}"
     for route in plan.routes:
-        if route.source == name and target.seat in route.readers:
+        if route.source == name and target.process in route.readers:
             return str(route.channel)
-    return channel_of(topology, source.seat, target.seat)[0]
+    return channel_of(topology, source.process, target.process)[0]
 
 
-def draw(
-    plan: Plan,
-    topology: Topology,
-    boxes: list[Box],
-    filename: str,
-    format: str,
-    view: bool,
-    channel_details: bool,
-) -> str:
+def draw(graph: LiveGraph, filename: str, format: str, view: bool, channel_details: bool) -> str:
+    plan, topology, boxes = graph.session.plan, graph.session.topology, graph.outline
     try:
         import graphviz
     except ImportError:
@@ -48,15 +42,10 @@ def draw(
 
     drawing = graphviz.Digraph("compiled_graph", format=format)
     for number, box in enumerate(boxes):
-        colour = _COLOURS[(box.seat - 1) % len(_COLOURS)] if box.seat else "#eeeeee"
+        colour = _COLOURS[(box.process - 1) % len(_COLOURS)] if box.process else "#eeeeee"
         label = graphviz.nohtml(as_text(_label(plan, box)))
-        drawing.node(
-            str(number),
-            label,
-            shape="oval" if box.is_call else "box",
-            style="filled",
-            fillcolor=colour,
-        )
+        shape = "oval" if box.is_call else "box"
+        drawing.node(str(number), label, shape=shape, style="filled", fillcolor=colour)
     for number, box in enumerate(boxes):
         for source in box.sources:
             label = _channel(plan, topology, boxes[source], box) if channel_details else None
@@ -65,7 +54,8 @@ def draw(
     return str(drawing.source)
 
 
-def as_ascii(plan: Plan, topology: Topology, boxes: list[Box]) -> str:
+def as_ascii(graph: LiveGraph) -> str:
+    plan, topology, boxes = graph.session.plan, graph.session.topology, graph.outline
     edges = [(source, number) for number, box in enumerate(boxes) for source in box.sources]
     lines = ["Nodes Information:"]
     lines += [f"{number} [{' '.join(_label(plan, box))!r}]" for number, box in enumerate(boxes)]

@@ -1,7 +1,7 @@
 """Describes each actor's schedule, and each edge's channel with the reason for it."""
 
 from ray_asyncdag.compiler.plan import Edge, Plan, Result
-from ray_asyncdag.runtime.topology import Topology
+from ray_asyncdag.protocol.topology import Topology
 
 
 def channel_of(topology: Topology, writer: int, reader: int) -> tuple[str, str]:
@@ -13,25 +13,25 @@ def channel_of(topology: Topology, writer: int, reader: int) -> tuple[str, str]:
 
 def name_of(plan: Plan, edge: Edge) -> str:
     source = plan.name_of(edge.value.step) if isinstance(edge.value, Result) else "driver"
-    readers = ", ".join(plan.seat_names[seat] for seat in edge.readers)
+    readers = ", ".join(plan.names[process] for process in edge.readers)
     return f"{edge.value} of {source} -> {readers}" if edge.writer else f"{edge.value} -> {readers}"
 
 
 def explain(plan: Plan, topology: Topology) -> str:
     lines = []
-    for seat, steps in plan.steps_by_seat().items():
-        lines.append(f"{plan.seat_names[seat]}, on host {topology.host_of[seat]}, runs in order:")
+    for process, steps in plan.steps_by_process().items():
+        lines.append(f"{plan.names[process]}, on host {topology.host_of[process]}, runs in order:")
         lines += [f"  {step}" for step in steps]
     lines.append("edges:")
     for edge in plan.edges:
         for reader in edge.readers:
             channel, reason = channel_of(topology, edge.writer, reader)
-            ends = f"{plan.seat_names[edge.writer]} -> {plan.seat_names[reader]}"
+            ends = f"{plan.names[edge.writer]} -> {plan.names[reader]}"
             lines.append(f"  {edge.value}, {ends}: {channel}, because {reason}")
     for step in plan.steps:
         for value in step.reads():
-            if plan.writer_of(value) == step.seat:
-                name = plan.seat_names[step.seat]
+            if plan.writer_of(value) == step.process:
+                name = plan.names[step.process]
                 lines.append(
                     f"  {value}, inside {name}: no channel, because it stays in one process"
                 )

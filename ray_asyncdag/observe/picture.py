@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from ray_asyncdag.observe.timeline import Span, SpanKind, Timeline, describe
+from ray_asyncdag._native import SpanKind
+from ray_asyncdag.observe.spans import Recording, Span, describe
 
 # Calls are coloured by execution, so that one can be followed from lane to lane.
 _EXECUTION_COLOURS = ("#1565c0", "#2e7d32", "#6a1b9a", "#00838f", "#ad1457")
@@ -16,10 +17,11 @@ _COLOURS = {
     "transfer": "#795548",
     "result": "#000000",
 }
+_LABEL_STYLE: Any = dict(ha="center", va="center", color="white", size=7, parse_math=False)
 _WIDTH_INCHES, _CHARACTERS_ACROSS, _MOST_LABELS = 12, 170, 400
 
 
-def figure_of(timeline: Timeline) -> Any:
+def figure_of(timeline: Recording) -> Any:
     try:
         from matplotlib.figure import Figure
         from matplotlib.patches import Patch
@@ -33,9 +35,9 @@ def figure_of(timeline: Timeline) -> Any:
     start = min((span.begin for span in work), default=0)
     length = max((span.end - start for span in work), default=1)
     lanes: dict[tuple[int, bool], list[Span]] = defaultdict(list)
-    lanes.update({(seat, False): [] for seat in range(len(plan.seat_names))})
+    lanes.update({(process, False): [] for process in range(len(plan.names))})
     for span in timeline.spans:
-        lanes[span.seat, span.kind is SpanKind.FINISHING].append(span)
+        lanes[span.process, span.kind is SpanKind.FINISHING].append(span)
 
     figure = Figure(figsize=(_WIDTH_INCHES, 1.3 + 0.45 * len(lanes)), layout="constrained")
     axes = figure.subplots()
@@ -47,31 +49,22 @@ def figure_of(timeline: Timeline) -> Any:
             used.add(category)
             left, width = (span.begin - start) / 1e6, (span.end - span.begin) / 1e6
             # Even the shortest work stays visible.
-            bars.append((left, max(width, length / 1.5e9 * (span.kind is not SpanKind.WAITING))))
+            bars.append(
+                (left, width if span.kind is SpanKind.WAITING else max(width, length / 1.5e9))
+            )
             colours.append(
                 _COLOURS.get(category)
                 or _EXECUTION_COLOURS[span.execution % len(_EXECUTION_COLOURS)]
             )
             text = f"{plan.steps[span.step].method} {span.execution}" if category == "call" else ""
-            if (
-                text
-                and labels < _MOST_LABELS
-                and width * 1e6 / length * _CHARACTERS_ACROSS > len(text)
-            ):
+            fits = width * 1e6 / length * _CHARACTERS_ACROSS > len(text)
+            if text and fits and labels < _MOST_LABELS:
                 labels += 1
-                axes.text(
-                    left + width / 2,
-                    row,
-                    text,
-                    ha="center",
-                    va="center",
-                    color="white",
-                    size=7,
-                    parse_math=False,
-                )
+                axes.text(left + width / 2, row, text, **_LABEL_STYLE)
         axes.broken_barh(bars, (row - 0.38, 0.76), facecolors=colours)
     names = [
-        plan.seat_names[seat] + ", deferred" * is_deferred for seat, is_deferred in sorted(lanes)
+        plan.names[process] + (", deferred" if is_deferred else "")
+        for process, is_deferred in sorted(lanes)
     ]
     axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.set(xlim=(0, length / 1e6), ylim=(len(names) - 0.5, -0.5), xlabel="ms")

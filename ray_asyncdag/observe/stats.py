@@ -8,9 +8,9 @@ from typing import Any
 
 from ray.exceptions import RayError
 
+from ray_asyncdag.actor import calls as actor_calls
+from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.observe.explain import name_of
-from ray_asyncdag.runtime.actor import membership
-from ray_asyncdag.runtime.driver.live_graph import LiveGraph
 
 _EXPORT_SECONDS = 5
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -70,8 +70,8 @@ class GraphStats:
 
 
 async def collect(graph: LiveGraph) -> GraphStats:
-    counts = await graph.ask_actors(membership.counts)
-    plan, driver, memory = graph.plan, graph.driver, graph.memory
+    counts = await graph.ask_actors(actor_calls.counts)
+    plan, driver, memory = graph.session.plan, graph.driver, graph.session.memory
     driver.drain()
     elapsed = max(driver.time_in_use, 1)
     sent = driver.bytes_sent()
@@ -80,12 +80,12 @@ async def collect(graph: LiveGraph) -> GraphStats:
     for steps, edges in filter(None, counts.values()):
         sent |= edges
         for step, (calls, busy) in steps.items():
-            key = plan.steps[step].seat, plan.name_of(step)
+            key = plan.steps[step].process, plan.name_of(step)
             calls_before, busy_before = totals.get(key, (0, 0))
             totals[key] = calls_before + calls, busy_before + busy
-    shares = dict.fromkeys(plan.actor_seats, 0.0)
-    for (seat, _), (_, busy) in totals.items():
-        shares[seat] += busy / elapsed
+    shares = dict.fromkeys(plan.actors, 0.0)
+    for (process, _), (_, busy) in totals.items():
+        shares[process] += busy / elapsed
     ran = [key for key, (calls, _) in totals.items() if calls]
     slowest = max(ran, key=lambda key: (shares[key[0]], totals[key][1]), default=None)
     return GraphStats(
@@ -93,7 +93,7 @@ async def collect(graph: LiveGraph) -> GraphStats:
         errors=driver.failed,
         in_flight=driver.submitted - driver.retired,
         latency_seconds={name: driver.latency(share) / 1e9 for name, share in _PERCENTILES.items()},
-        actor_busy_share={plan.seat_names[seat]: min(share, 1) for seat, share in shares.items()},
+        actor_busy_share={plan.names[process]: min(share, 1) for process, share in shares.items()},
         methods=[
             MethodStats(name, calls, busy / max(calls, 1) / 1e9, min(busy / elapsed, 1))
             for (_, name), (calls, busy) in totals.items()
@@ -115,8 +115,8 @@ async def export(graph: LiveGraph) -> None:
     from ray.util.metrics import Gauge
 
     gauges: dict[str, Gauge] = {}
-    has_ended = asyncio.wrap_future(graph.has_ended)
-    while graph.closed_with is None:
+    has_ended = asyncio.wrap_future(graph.life.has_ended)
+    while graph.life.cause is None:
         with contextlib.suppress(RayError):
             for field, value in (await collect(graph)).to_dict().items():
                 if not isinstance(value, int | dict):

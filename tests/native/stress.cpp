@@ -82,20 +82,20 @@ BlockId allocate(Arena& arena, std::mt19937& random, std::uint64_t number) {
   const Nanos deadline = now() + 10 * kSecond;
   BlockId block;
   // The room may be in a block that another thread is just giving back.
-  while (!(block = arena.allocate(size, Claim::kOldest))) {
+  while (!(block = arena.allocate(size, Priority::kOldest))) {
     require(now() < deadline, "trimming makes room");
   }
   fill(arena, block, number);
   return block;
 }
 
-void run_reader(Region& region, const std::vector<Doorbell>& bells, std::uint32_t seat) {
+void run_reader(Region& region, const std::vector<Doorbell>& bells, std::uint32_t process) {
   Arena& arena = region.arena();
-  Ring inbox = region.ring(0), outbox = region.ring(seat);
-  std::mt19937 random(seat);
+  Ring inbox = region.ring(0), outbox = region.ring(process);
+  std::mt19937 random(process);
   std::deque<std::pair<BlockId, std::uint64_t>> held;
   for (std::uint64_t number = 0; number < kMessages; ++number) {
-    await_message(inbox, bells[seat], seat - 1);
+    await_message(inbox, bells[process], process - 1);
     const BlockId input = receive(inbox, arena, number);
     held.emplace_back(input, number);
     const bool forwards = random() % 2;
@@ -114,14 +114,14 @@ void run_driver(Region& region, const std::vector<Doorbell>& bells) {
   Arena& arena = region.arena();
   Ring outbox = region.ring(0);
   std::vector<Ring> inboxes;
-  for (std::uint32_t seat = 1; seat <= kReaders; ++seat) inboxes.push_back(region.ring(seat));
+  for (std::uint32_t process = 1; process <= kReaders; ++process) inboxes.push_back(region.ring(process));
   std::mt19937 random(0);
   for (std::uint64_t sent = 0, retired = 0; retired < kMessages;) {
     if (sent < kMessages && sent - retired < kWindow && (sent == retired || random() % 2)) {
       const BlockId block = allocate(arena, random, sent);
       arena.add_leases(block, kReaders - 1);
       send(outbox, block, sent++);
-      for (std::uint32_t seat = 1; seat <= kReaders; ++seat) bells[seat].ring();
+      for (std::uint32_t process = 1; process <= kReaders; ++process) bells[process].ring();
       continue;
     }
     for (Ring& inbox : inboxes) {
@@ -135,8 +135,8 @@ void run_driver(Region& region, const std::vector<Doorbell>& bells) {
 void check_leaving(Region& region) {
   Arena& arena = region.arena();
   require(arena.leased_bytes() == 0, "every lease was released");
-  require(arena.allocate(kLimit + 1, Claim::kOldest) == kNoBlock, "the limit holds");
-  const BlockId kept = arena.allocate(5000, Claim::kSpare), lost = arena.allocate(1, Claim::kSpare);
+  require(arena.allocate(kLimit + 1, Priority::kOldest) == kNoBlock, "the limit holds");
+  const BlockId kept = arena.allocate(5000, Priority::kSpare), lost = arena.allocate(1, Priority::kSpare);
   fill(arena, kept, 7);
   fill(arena, lost, 7);
   arena.keep(kept);
@@ -163,18 +163,18 @@ int main() {
   Region region(file, budget, {kReaders + 1, kReaders + 1, kWindow});
   Arena& arena = region.arena();
   for (const std::uint64_t size : {1 << 22, 1 << 23, 1 << 12}) {
-    const BlockId block = arena.allocate(size, Claim::kError);
+    const BlockId block = arena.allocate(size, Priority::kError);
     arena.data(block);
     arena.release(block);
   }
   std::vector<Doorbell> bells;
-  for (std::uint32_t seat = 0; seat <= kReaders; ++seat) {
-    bells.emplace_back(&region.seat(seat).bell, eventfd(0, EFD_NONBLOCK));
+  for (std::uint32_t process = 0; process <= kReaders; ++process) {
+    bells.emplace_back(&region.process(process).bell, eventfd(0, EFD_NONBLOCK));
   }
   {
     std::vector<std::jthread> readers;
-    for (std::uint32_t seat = 1; seat <= kReaders; ++seat) {
-      readers.emplace_back([&, seat] { run_reader(region, bells, seat); });
+    for (std::uint32_t process = 1; process <= kReaders; ++process) {
+      readers.emplace_back([&, process] { run_reader(region, bells, process); });
     }
     run_driver(region, bells);
   }

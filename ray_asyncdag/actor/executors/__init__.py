@@ -1,0 +1,1 @@
+"""What runs an actor's programs: a thread, or the actor's own event loop."""

@@ -1,0 +1,1 @@
+"""An actor's part in tensor transfers and collectives."""

@@ -1,0 +1,1 @@
+"""What users hold: the graph, its refs and futures, `map` and `wait`."""

@@ -1,0 +1,132 @@
+"""`ray.wait` for the refs of any number of graphs, mixed with ObjectRefs and standard futures."""
+
+import contextlib
+import queue
+import select
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import ray
+
+from ray_asyncdag.api.submitted import SubmittedFuture
+from ray_asyncdag.base.checks import seconds
+from ray_asyncdag.base.deadline import Deadline
+from ray_asyncdag.driver.live.listener import EACH_WRITE
+from ray_asyncdag.driver.live.live_graph import LiveGraph
+from ray_asyncdag.driver.live.result import Result
+
+_Ref = TypeVar("_Ref")
+
+# Ray's refs cannot ring a doorbell, so a list that has both kinds is polled.
+_OBJECT_POLL_SECONDS = 0.002
+_LONGEST_SLEEP_SECONDS = 0.1
+
+
+def wait(
+    refs: Sequence[_Ref],
+    *,
+    num_returns: int = 1,
+    timeout: float | None = None,
+    fetch_local: bool = True,
+) -> tuple[list[_Ref], list[_Ref]]:
+    """Split refs into `num_returns` ready ones and the rest, each in the order given.
+
+    A failed execution counts as ready, and nothing is consumed. After a timeout there may be fewer
+    ready ones.
+    """
+    _check(refs, num_returns)
+    deadline = Deadline(seconds("timeout", timeout))
+    sources = {id(ref): _source_of(ref) for ref in refs}
+    results = {key: each for key, each in sources.items() if isinstance(each, Result)}
+    futures = {key: each for key, each in sources.items() if isinstance(each, Future)}
+    objects: list[Any] = [ref for ref in refs if not isinstance(ref, Result | Future)]
+    graphs = list({result.owner.live for result in results.values()})
+    with contextlib.closing(_Sleeper(graphs, list(futures.values()))) as sleeper:
+        while True:
+            seen = [graph.driver.progress for graph in graphs]
+            is_last_look = deadline.left() == 0
+            done = {key for key, result in results.items() if result.wait(0)}
+            done.update(key for key, future in futures.items() if future.done())
+            if objects:
+                _, pending = ray.wait(
+                    objects, num_returns=len(objects), timeout=0, fetch_local=fetch_local
+                )
+                done.update(map(id, set(objects).difference(pending)))
+            if len(done) >= min(num_returns, len(refs)) or is_last_look:
+                break
+            longest = _OBJECT_POLL_SECONDS if objects else _LONGEST_SLEEP_SECONDS
+            left = deadline.left()
+            sleeper.sleep(seen, longest if left is None else min(left, longest))
+    ready = [ref for ref in refs if id(ref) in done][:num_returns]
+    for ref in ready:
+        if isinstance(ref, Result):
+            ref.owner.live.driver.mark_fetched(ref.execution.index + 1)
+    chosen = set(map(id, ready))
+    return ready, [ref for ref in refs if id(ref) not in chosen]
+
+
+def _source_of(ref: object) -> object:
+    """Looking at a submitted future's Result needs no second thread."""
+    return (ref.source or ref) if isinstance(ref, SubmittedFuture) else ref
+
+
+def _check(refs: Sequence[Any], num_returns: int) -> None:
+    if not isinstance(refs, list | tuple):
+        raise TypeError(f"wait() expected a list of refs, got {type(refs).__name__}.")
+    if len(set(map(_source_of, refs))) != len(refs):
+        raise ValueError("wait() requires a list of unique refs.")
+    if refs and not 0 < num_returns <= len(refs):
+        raise ValueError(f"num_returns must be from 1 to {len(refs)}, not {num_returns}.")
+
+
+# A callback cannot be removed, so each future gets only one, however often it is waited for.
+_sleepers: "weakref.WeakKeyDictionary[Future[Any], list[_Sleeper]]" = weakref.WeakKeyDictionary()
+
+
+def _wake_sleepers(future: "Future[Any]") -> None:
+    for sleeper in list(_sleepers.get(future, ())):
+        sleeper.wake()
+
+
+class _Sleeper:
+    def __init__(self, graphs: list[LiveGraph], futures: "list[Future[Any]]") -> None:
+        self._graphs, self._futures = graphs, futures
+        self._epoll: select.epoll | None = None
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for future in futures:
+            if future not in _sleepers:
+                # A pool's future would run it behind the user's callbacks.
+                Future.add_done_callback(future, _wake_sleepers)
+            _sleepers.setdefault(future, []).append(self)
+
+    def wake(self) -> None:
+        self._wakes.put(None)
+        for graph in self._graphs:
+            graph.driver.wake()
+
+    def sleep(self, seen: list[int], timeout: float) -> None:
+        if len(self._graphs) == 1 and self._graphs[0].driver.is_open:
+            self._graphs[0].driver.wait_for_progress(seen[0], timeout)
+            return
+        if all(graph.listeners.eventfd is None for graph in self._graphs):
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=timeout)
+            return
+        if self._epoll is None:
+            self._epoll = select.epoll()
+            for graph in self._graphs:
+                if (eventfd := graph.listeners.eventfd) is not None:
+                    self._epoll.register(eventfd, EACH_WRITE)
+        drivers = [graph.driver for graph in self._graphs]
+        if not any(
+            driver.linger_or_arm(each, drivers) for driver, each in zip(drivers, seen, strict=True)
+        ):
+            self._epoll.poll(timeout)
+
+    def close(self) -> None:
+        for future in self._futures:
+            _sleepers[future].remove(self)
+        if self._epoll is not None:
+            self._epoll.close()

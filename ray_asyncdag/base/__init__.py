@@ -1,0 +1,1 @@
+"""Threads, futures and checks that know nothing about graphs."""

@@ -1,0 +1,42 @@
+"""Futures that neither Ctrl-C nor a user's callback can leave stuck."""
+
+import concurrent.futures
+import functools
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ray_asyncdag.base import callbacks
+
+_Result = TypeVar("_Result")
+
+
+class _Condition(threading.Condition):
+    # The standard methods are written in Python, so Ctrl-C in one can leave the lock taken.
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            # Ctrl-C can also come while the lock is given up, and the caller will release it.
+            if not self._is_owned():  # type: ignore[attr-defined]
+                self.acquire()
+            raise
+
+
+class Future(concurrent.futures.Future[_Result]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition.__class__ = _Condition
+
+
+class UsersFuture(Future[Any]):
+    """Its callbacks hold up no result. Those that are due or running are in `unfinished`."""
+
+    unfinished: set[object] | None = None
+
+    def add_done_callback(self, fn: Callable[["concurrent.futures.Future[Any]"], object]) -> None:
+        super().add_done_callback(functools.partial(callbacks.run, fn, unfinished=self.unfinished))

@@ -1,1 +1,0 @@
-"""How a value moves between processes: the Python half of the codec, and shared memory."""

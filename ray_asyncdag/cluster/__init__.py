@@ -1,0 +1,1 @@
+"""Ray actors in groups, with no compiled graph: placing, scheduling and waiting for nodes."""

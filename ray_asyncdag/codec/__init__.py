@@ -1,0 +1,1 @@
+"""The Python half of the codec, which turns values into messages and back."""

@@ -1,0 +1,58 @@
+"""Lowers the driver's part of a Plan to what the native driver is built from."""
+
+from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Edge, Plan, Signature
+from ray_asyncdag.driver.options import Options
+from ray_asyncdag.protocol.topology import Spec
+
+_DEFAULT_WINDOW = 64
+_LARGEST_WINDOW = 4096
+# Every edge has a slot for each execution in the window, so huge graphs get a smaller one.
+_MOST_SLOTS = 1 << 17
+_SMALLEST_DEFAULT_WINDOW = 16
+
+
+def lower(plan: Plan, bindings: Bindings, options: Options) -> Spec:
+    positional = _counts_taken_as_they_are(plan.signature)
+    sinks = sinks_of(plan)
+    sink_of = {edge.value: position for position, edge in enumerate(sinks)}
+    return dict(
+        inputs=[
+            dict(
+                selector=edge.value.key if isinstance(edge.value, Argument) else None,
+                constant=bindings.constants[edge.value.index]
+                if isinstance(edge.value, Constant)
+                else None,
+            )
+            for edge in plan.edges
+            if edge.writer == DRIVER
+        ],
+        fewest_positional=positional.start,
+        too_many_positional=positional.stop,
+        takes_other_keywords=plan.signature.takes_other_keywords,
+        sinks=len(sinks),
+        outputs=[sink_of[value] for value in plan.outputs],
+        window=window_of(plan, options),
+        has_independent_outputs=options.independent_outputs,
+        stops_on_error=options.on_error == "stop",
+    )
+
+
+def sinks_of(plan: Plan) -> list[Edge]:
+    """The outputs and then the leaves, an order that is the same however tensors are routed."""
+    to_driver = {edge.value: edge for edge in plan.edges if DRIVER in edge.readers}
+    return [to_driver[value] for value in dict.fromkeys([*plan.outputs, *to_driver])]
+
+
+def _counts_taken_as_they_are(signature: Signature) -> range:
+    """Any other number of positional arguments is left to `selecting.select`."""
+    fewest, most = signature.fewest_positional, signature.most_positional
+    if not signature.is_rays:
+        return range(0)
+    return range(2 if fewest == 1 and signature.has_unused_selectors else fewest, most + 1)
+
+
+def window_of(plan: Plan, options: Options) -> int:
+    """How many executions may be unfinished at once."""
+    if options.max_inflight_executions is not None:
+        return min(options.max_inflight_executions, _LARGEST_WINDOW)
+    return max(_SMALLEST_DEFAULT_WINDOW, min(_DEFAULT_WINDOW, _MOST_SLOTS // len(plan.edges)))

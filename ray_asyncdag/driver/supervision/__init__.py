@@ -1,0 +1,1 @@
+"""Starts a graph, and watches it from the supervisor's thread until it has ended."""

@@ -1,0 +1,93 @@
+"""Keeps the ObjectRefs and ActorHandles inside messages alive until their readers hold them.
+
+Ray learns of a borrower only through the arguments and results of its own calls. So the driver
+collects each message's refs from the writer, and once the execution has run it passes them to
+each reader in an empty call. All of this happens on the supervisor, off the hot path, and in
+batches, since one such call costs as much as twenty executions.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from typing import Any
+
+from ray.exceptions import ActorDiedError, RayError
+
+from ray_asyncdag._ray import actors
+from ray_asyncdag.actor import calls
+from ray_asyncdag.base.background import Tasks, cancel_all, logger
+from ray_asyncdag.compiler.plan import DRIVER
+from ray_asyncdag.driver.live.live_graph import LiveGraph
+from ray_asyncdag.driver.session.session import Session
+from ray_asyncdag.protocol.control import HeldRefs
+
+_CLOSING_SECONDS = 2
+_BATCH_SECONDS = 0.025
+
+
+class RefKeeper:
+    """Serves one session."""
+
+    def __init__(self, graph: LiveGraph, session: Session, has_own: asyncio.Event) -> None:
+        """`has_own` is set when the driver has put refs in a message."""
+        self._graph, self._session, self._has_own = graph, session, has_own
+        self._tasks = Tasks()
+        self._next_batch: dict[int, float] = defaultdict(float)
+        self._following = asyncio.create_task(self._follow_driver())
+
+    def collect_from(self, actor: int) -> None:
+        self._tasks.start(self._collect(actor))
+
+    async def close(self) -> None:
+        await cancel_all([self._following])
+        self._pass_on_own()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+        await cancel_all(self._tasks)
+
+    async def _until_next_batch(self, writer: int) -> None:
+        await asyncio.sleep(self._next_batch[writer] - time.monotonic())
+        self._next_batch[writer] = time.monotonic() + _BATCH_SECONDS
+
+    async def _follow_driver(self) -> None:
+        while True:
+            await self._has_own.wait()
+            await self._until_next_batch(DRIVER)
+            self._has_own.clear()
+            self._pass_on_own()
+
+    def _pass_on_own(self) -> None:
+        own = self._graph.events.held_refs
+        if held := [own.popleft() for _ in range(len(own))]:
+            self._tasks.start(self._pass_on(held))
+
+    async def _collect(self, process: int) -> None:
+        """The actor does not say again that it has refs, so this tries until it gets them."""
+        handle, held = self._graph.actors.handles[process], None
+        while held is None:
+            await self._until_next_batch(process)
+            try:
+                held = await actors.call_at_once(handle, calls.hand_over_refs, self._session.id)
+            except ActorDiedError:
+                # That is noticed and reported elsewhere.
+                return
+            except RayError as error:
+                logger.debug("Collecting refs from %s failed: %s", handle, error)
+        if held:
+            await self._pass_on(held)
+
+    async def _pass_on(self, held: list[HeldRefs]) -> None:
+        last = max(execution for execution, _, _ in held)
+        await self._graph.listeners.here().until(lambda: self._graph.driver.retired > last)
+        for_actors: dict[int, set[Any]] = defaultdict(set)
+        for execution, edge, refs in held:
+            for process in self._session.plan.edges[edge].readers:
+                if process == DRIVER:
+                    self._graph.driver.keep_with(execution, refs)
+                else:
+                    for_actors[process].update(refs)
+        lending = [
+            actors.call_at_once(self._graph.actors.handles[process], calls.borrow_refs, list(refs))
+            for process, refs in for_actors.items()
+        ]
+        await asyncio.gather(*lending, return_exceptions=True)

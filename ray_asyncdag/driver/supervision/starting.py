@@ -1,0 +1,65 @@
+"""Takes a DAG through the compiler and onto its actors."""
+
+import errno
+from collections.abc import Callable
+from typing import TypeVar
+
+import ray
+from ray.dag import DAGNode
+
+from ray_asyncdag._ray import actors
+from ray_asyncdag.actor import calls
+from ray_asyncdag.actor.executors.current import executor
+from ray_asyncdag.base.background import supervisor
+from ray_asyncdag.codec import hooks
+from ray_asyncdag.compiler.passes import read_dag
+from ray_asyncdag.driver.live.live_graph import LiveGraph
+from ray_asyncdag.driver.options import Options
+from ray_asyncdag.driver.session.actor_set import ActorSet
+from ray_asyncdag.driver.session.planner import Planner
+from ray_asyncdag.driver.supervision.supervising import Supervision
+from ray_asyncdag.protocol import forking
+
+_Owner = TypeVar("_Owner")
+
+
+def start_graph(dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph], _Owner]) -> _Owner:
+    """The owner exists before the graph runs, so dropping it ends the graph after any Ctrl-C."""
+    try:
+        return _start_graph(dag, options, owner_for)
+    except OSError as error:
+        cause = getattr(error, "cause", error)
+        if cause.errno != errno.EMFILE or "ulimit" in str(error):
+            raise
+        who = "This process" if cause is error else "An actor"
+        raise OSError(errno.EMFILE, f"{who} has no descriptor left; raise `ulimit -n`") from error
+
+
+def _start_graph(
+    dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph], _Owner]
+) -> _Owner:
+    plan, bindings = read_dag(dag)
+    if not ray.is_initialized():
+        raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")
+    hooks.set_up()
+    forking.set_up()
+    own_process = bindings.process_by_actor_id.get(actors.own_actor_id() or "")
+    if own_process is not None:
+        _prepare_own_actor(bindings.actors[own_process])
+    actor_set = ActorSet(bindings.actors, plan.names, own_process)
+    planner = Planner(plan, bindings, options)
+    everybody = dict.fromkeys(actor_set.handles, (True,))
+    locations = supervisor.run(actor_set.ask(calls.survey, everybody)) if planner.needs_gpus else {}
+    graph = LiveGraph(planner.plan_for(locations), bindings, options, actor_set)
+    graph.belong_to(owner := owner_for(graph))
+    Supervision(graph, planner).start()
+    return owner
+
+
+def _prepare_own_actor(handle: actors.Handle) -> None:
+    had_lock = executor().lock is not None
+    executor().learn_from_plain_call()
+    if (lock := executor().lock) is not None and not had_lock:
+        # The call that is compiling began before there was a lock to take.
+        lock.acquire()
+        actors.call_in_turn(handle, calls.release_lock)

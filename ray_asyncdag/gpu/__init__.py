@@ -1,0 +1,1 @@
+"""This process's own GPU, and the NVIDIA libraries that drive it."""

@@ -1,0 +1,1 @@
+"""Balances requests over whole graphs or single actors."""

@@ -1,0 +1,118 @@
+"""A graph's shared memory on one host, and that host's gateway to the others.
+
+The driver is its own host's hub. On every other host one of the graph's actors is. Everything
+here runs on the supervisor.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+
+from ray_asyncdag import _native
+from ray_asyncdag.base.background import call_on, logger, start_thread
+from ray_asyncdag.protocol.topology import DRIVERS_HOST, HostLayout
+from ray_asyncdag.transport import network, shared_memory
+
+
+class Hub:
+    def __init__(
+        self,
+        layout: HostLayout,
+        budget: shared_memory.Budget,
+        settings: network.Settings,
+        eventfds: dict[int, int],
+    ) -> None:
+        """`eventfds` are those that exist already."""
+        self._layout, self._budget, self._settings = layout, budget, settings
+        self._sockets: dict[int, socket.socket] = {}
+        self._gateway: _native.Gateway | None = None
+        self._has_gateway_ended = asyncio.Event()
+        with contextlib.ExitStack() as files:
+            self._region = files.enter_context(shared_memory.new_region()).fileno()
+            self.eventfds = {
+                process: eventfds.get(process)
+                or files.enter_context(shared_memory.new_eventfd()).fileno()
+                for process in [*layout.bells, layout.gateway]
+            }
+            self.memory = self.view(layout.gateway)
+            self.memory.mark_left([*set(range(layout.gateway)) - set(layout.bells)])
+            self.port = network.Port(settings) if layout.peers else None
+            self.file_server = shared_memory.FileServer(
+                {process: self._descriptors_for(process) for process in layout.bells}
+            )
+            self._files = files.pop_all()
+
+    def view(self, process: int) -> _native.Memory:
+        return _native.Memory(self._region, self._budget.file.fileno(), self._layout.shape, process)
+
+    def _descriptors_for(self, process: int) -> list[int]:
+        bells = (self.eventfds[each] for each in sorted(self._layout.bells[process]))
+        return [self._region, self._budget.file.fileno(), *bells]
+
+    async def connect(
+        self, endpoints: dict[int, network.Endpoint], on_lost_host: Callable[[int], None]
+    ) -> None:
+        """Each host dials its peers that have a lower number, and is dialled by the others."""
+        layout = self._layout
+        if self.port is None:
+            return
+
+        async def dial(host: int) -> None:
+            self._sockets[host] = await network.dial(endpoints[host], layout.index, self._settings)
+
+        dialling = (dial(host) for host in layout.peers if host < layout.index)
+        for outcome in await asyncio.gather(*dialling, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+        callers = [host for host in layout.peers if host > layout.index]
+        await self.port.until_admitted(callers)
+        self._sockets |= {host: self.port.connections.pop(host) for host in callers}
+        self._gateway = _native.Gateway(
+            self._region,
+            self._budget.file.fileno(),
+            layout.shape,
+            dict(
+                process=layout.gateway,
+                is_with_driver=layout.index == DRIVERS_HOST,
+                exports=layout.exports,
+                imports=layout.imports,
+            ),
+            self.eventfds,
+            {host: connection.fileno() for host, connection in self._sockets.items()},
+        )
+        arguments = self._gateway, asyncio.get_running_loop(), on_lost_host
+        start_thread("gateway", self._carry, *arguments)
+
+    def _carry(
+        self,
+        gateway: _native.Gateway,
+        loop: asyncio.AbstractEventLoop,
+        on_lost_host: Callable[[int], None],
+    ) -> None:
+        if breakage := gateway.run():
+            logger.debug("The connection to host %d ended: %s", *breakage)
+            call_on(loop, on_lost_host, breakage[0])
+        call_on(loop, self._has_gateway_ended.set)
+
+    def raise_if_unable_to_admit(self) -> None:
+        for acceptor in filter(None, (self.file_server, self.port)):
+            acceptor.raise_if_failed()
+
+    async def stop_admitting(self) -> None:
+        await self.file_server.close()
+        if self.port is not None:
+            await self.port.close()
+        self._files.close()
+
+    async def close(self) -> None:
+        await self.stop_admitting()
+        if (gateway := self._gateway) is not None:
+            self._gateway = None
+            gateway.stop()
+            await self._has_gateway_ended.wait()
+        for connection in self._sockets.values():
+            connection.close()
+        self.memory.leave()
+        self.memory.refund_budget()
+        self.memory.close()

@@ -1,1 +1,0 @@
-"""The side of a graph that lives in each of its actors."""

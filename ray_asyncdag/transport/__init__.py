@@ -1,0 +1,1 @@
+"""How bytes reach another process: shared memory, TCP, and device transports."""
