@@ -27,7 +27,7 @@ class BackgroundLoop:
         self._due: deque[Coroutine[Any, Any, None]] = deque()
         self._tasks = Tasks()
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.AbstractEventLoop:
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.AbstractEventLoop:
         """Returns the loop, which runs at least until the coroutine ends."""
         with self._lock:
             if self._loop is None:

@@ -8,27 +8,27 @@ from ray_asyncdag.compiler.plan import DRIVER, Done, Edge, Plan, Step, Value
 
 def connect(plan: Plan) -> Plan:
     plan = replace(plan, steps=tuple(_gated(plan)))
-    consumers: dict[Value, list[int]] = defaultdict(list)
+    readers: dict[Value, set[int]] = defaultdict(set)
     is_read = set(plan.outputs)
     for step in plan.steps:
         for value in step.reads():
             is_read.add(value)
             if plan.writer_of(value) != step.process:
-                consumers[value].append(step.process)
+                readers[value].add(step.process)
     for value in plan.outputs:
-        consumers[value].append(DRIVER)
+        readers[value].add(DRIVER)
     for step in plan.steps:
         if is_read.isdisjoint(step.results()):
-            consumers[Done(step.id)].append(DRIVER)
+            readers[Done(step.id)].add(DRIVER)
     edges = tuple(
         Edge(
             index,
             value,
             plan.writer_of(value),
-            tuple(sorted(set(processes))),
+            tuple(sorted(processes)),
             plan.hints.get(value),
         )
-        for index, (value, processes) in enumerate(consumers.items())
+        for index, (value, processes) in enumerate(readers.items())
     )
     return replace(plan, edges=edges)
 

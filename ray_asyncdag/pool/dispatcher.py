@@ -64,7 +64,7 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._tasks = Tasks()
         is_over = self._is_over = asyncio.Event()
-        self._loop = watcher.spawn(_until(is_over))
+        self._loop = watcher.spawn(is_over.wait())
         weakref.finalize(self, call_on, self._loop, is_over.set).atexit = False
 
     @property
@@ -375,10 +375,6 @@ class Dispatcher:
         for future in drained:
             if not future.done():
                 future.set_result(None)
-
-
-async def _until(event: asyncio.Event) -> None:
-    await event.wait()
 
 
 def _fail(requests: list[Request], error: Exception) -> None:

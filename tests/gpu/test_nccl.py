@@ -197,7 +197,7 @@ def test_a_torch_without_uuids_still_tells_gpus_apart(cluster, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         return own_gpu.survey()[0]
 
-    monkeypatch.setattr(own_gpu, "_positions", lambda: [0])
+    monkeypatch.setattr(own_gpu, "assigned_positions", lambda: [0])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace())
     assert identity("2") == identity("2,3") != identity("3")

@@ -1,7 +1,8 @@
 """Takes a DAG through the compiler and onto its actors."""
 
+import contextlib
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import ray
@@ -23,10 +24,10 @@ from ray_asyncdag.protocol import forking
 _Owner = TypeVar("_Owner")
 
 
-def start_graph(dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph], _Owner]) -> _Owner:
-    """The owner exists before the graph runs, so dropping it ends the graph after any Ctrl-C."""
+@contextlib.contextmanager
+def _naming_ulimit() -> Iterator[None]:
     try:
-        return _start_graph(dag, options, owner_for)
+        yield
     except OSError as error:
         cause = getattr(error, "cause", error)
         if cause.errno != errno.EMFILE or "ulimit" in str(error):
@@ -35,9 +36,9 @@ def start_graph(dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph],
         raise OSError(errno.EMFILE, f"{who} has no descriptor left; raise `ulimit -n`") from error
 
 
-def _start_graph(
-    dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph], _Owner]
-) -> _Owner:
+@_naming_ulimit()
+def start_graph(dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph], _Owner]) -> _Owner:
+    """The owner exists before the graph runs, so dropping it ends the graph after any Ctrl-C."""
     plan, bindings = read_dag(dag)
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")

@@ -40,20 +40,14 @@ class Announcer:
         """The descriptions, the value's message or None for a bare tensor, and the buffers."""
         is_bare = tensors.is_plain(value) and not vars(value)
         if is_bare and value.device == self._device and all(value.shape):
-            buffer = packing.ready(value, must_copy)
-            descriptions: tuple[Description, ...] = packing.describe([buffer])
-            if self._hint.static_shape:
-                self._check_static(descriptions)
-            return descriptions, None, [buffer]
+            return self._describe([value]), None, [packing.ready(value, must_copy)]
         if self._hint.direct_return and not self._travels(value):
             raise ValueError(
                 f"An edge with _direct_return=True must return one {self._device_type} tensor, "
                 f"not {type(value).__name__}. Leave that option out to send other values."
             )
         found, rest = self._cut(value)
-        descriptions = packing.describe(found)
-        if self._hint.static_shape:
-            self._check_static(descriptions)
+        descriptions = self._describe(found)
         layout = packing.layout_of(descriptions, self._may_pack)
         return descriptions, rest, packing.pack(found, layout, must_copy)
 
@@ -80,14 +74,16 @@ class Announcer:
 
         return found, _native.Encoded(value, self._memory, set_apart)
 
-    def _check_static(self, descriptions: tuple[Description, ...]) -> None:
+    def _describe(self, found: list[torch.Tensor]) -> tuple[Description, ...]:
+        descriptions = packing.describe(found)
         if self._first_descriptions is None:
             self._first_descriptions = descriptions
-        if descriptions != self._first_descriptions:
+        if self._hint.static_shape and descriptions != self._first_descriptions:
             raise ValueError(
                 f"An edge with _static_shape=True first sent {self._first_descriptions}, and now "
                 f"has {descriptions}. Leave that option out: changing shapes costs nothing."
             )
+        return descriptions
 
 
 def receive(
