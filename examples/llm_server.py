@@ -19,10 +19,10 @@ import llm_stages
 import ray
 import torch
 from llm_stages import MODEL, Stage, Step
-from ray.dag import InputNode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ray_asyncdag
+from ray_asyncdag import InputNode
 
 STAGES, BATCH_SIZE = 2, 2
 ENGINES = ("plain", "ray", "ray_asyncdag")

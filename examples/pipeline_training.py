@@ -8,10 +8,9 @@ import argparse
 import ray
 import torch
 from ray.dag import DAGNode, InputNode, MultiOutputNode
-from ray.experimental.collective import allreduce
-from ray.experimental.util.types import ReduceOp
 
 import ray_asyncdag
+from ray_asyncdag import ReduceOp, allreduce
 
 STAGES, REPLICAS, MICROBATCHES = 2, 2, 4
 ROWS, WIDTH = 8, 16

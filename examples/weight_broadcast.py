@@ -8,9 +8,9 @@ import time
 
 import ray
 import torch
-from ray.dag import InputNode, MultiOutputNode
 
 import ray_asyncdag
+from ray_asyncdag import InputNode, MultiOutputNode
 
 ROLLOUTS, STEPS = 2, 200
 

@@ -2,7 +2,9 @@
 
 from typing import TypeVar
 
-from ray.exceptions import ActorDiedError, RayChannelError, RayError
+from ray.exceptions import ActorDiedError, RayError
+
+from ray_asyncdag._ray.compiled_graph import RayChannelError
 
 _Error = TypeVar("_Error", bound=BaseException)
 

@@ -15,9 +15,9 @@ import hypothesis
 import pytest
 import ray
 from ray.cluster_utils import Cluster
-from ray.dag import DAGContext
 
 import ray_asyncdag
+from ray_asyncdag import DAGContext
 from tests.helpers import HANG_SECONDS, ROOT, Gate, Worker
 
 hypothesis.settings.register_profile(

@@ -10,11 +10,10 @@ import uuid
 import pytest
 import ray
 import torch
-from ray.dag import InputNode
-from ray.experimental.channel import Communicator
 
 import ray_asyncdag
 from benchmarks.gpu_actors import options_for_gpu_actor
+from ray_asyncdag import Communicator, InputNode
 from tests import cuda_stand_in
 from tests.helpers import Worker
 

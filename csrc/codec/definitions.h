@@ -2,6 +2,8 @@
 //
 // Ray pickles a script's class into every message, and loading it resets the reader's copy. So
 // both ends keep a Guard over all that the pickle covers, and start afresh when theirs fails.
+// A message is pickled whole if a class reaches what cannot be watched, or shares an object with
+// it.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,8 @@
 // Writes a value into an Encoded, several times faster than pickle and with pickle's meaning.
+//
+// For an object that it does not know, it calls the reducer and writes the recipe itself, so one
+// date does not slow down the list beside it. What is nested too deeply, or leads back to itself
+// through a tuple or a reducer's arguments, is pickled whole.
 #pragma once
 
 #include "codec/classes.h"

@@ -3,6 +3,12 @@
 // VIEW: a process may write through any view, whatever the array's flags say. So a view is shared
 // only while nobody else can reach its block, and is otherwise private. A block is sent on only
 // after its sender has dropped the shared view, or that view has become private.
+//
+// The driver's results are always private, since they can be fetched again. Views are kept for
+// reuse, because building page tables costs more than a copy. If a sender keeps its shared view, or
+// forks, a private mapping takes its place at the same address, and mremap sets the page tables
+// aside. A private view is sent on or reused only while /proc/self/pagemap shows none of its pages
+// as written.
 #include "codec/memory.h"
 
 namespace asyncdag {

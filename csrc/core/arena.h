@@ -3,7 +3,9 @@
 // A block is free once nobody leases it. Free blocks wait on lock-free stacks, so a process that
 // is killed can strand a block until teardown but can never stop another process. Capacities are
 // powers of two; the file is sparse, so only the pages that were written cost memory.
-// An Arena object serves one thread at a time.
+// All processes use the same stacks, so the warmest block is reused whoever freed it, and any
+// writer can give free pages back to stay within the limit. An Arena object serves one thread at a
+// time.
 #pragma once
 
 #include <atomic>

@@ -3,6 +3,10 @@
 // To local processes it is one more reader and writer, so they need not know about the network,
 // and a value for several readers crosses once. It never takes the GIL: it shares a process with
 // an actor, whose methods would otherwise hold up the whole host's traffic.
+//
+// It uses the kernel's sockets directly, and receives straight into the arena. ZeroMQ has no TLS,
+// and its I/O threads cost more: a loopback echo between two Python processes takes 87 µs with
+// pyzmq and 26 µs with a plain socket, or 454 and 190 µs at 700 kB.
 #pragma once
 
 #include <poll.h>

@@ -1,27 +1,9 @@
-"""What Ray knows about accelerators, read without importing its channel code."""
-
-import sys
-from typing import Any
+"""What Ray knows about this process's GPUs."""
 
 import ray
 import ray._private.accelerators
 
 from ray_asyncdag._ray import private
-
-_CHANNELS = "ray.experimental.channel"
-
-
-def registered_context() -> tuple[str, type] | None:
-    """The torch module name and class given to `register_accelerator_context` in this process."""
-    context = getattr(
-        sys.modules.get(f"{_CHANNELS}.accelerator_context"), "_global_custom_context", None
-    )
-    return context and (context.module_name, context.communicator_cls)
-
-
-def is_rays_cpu_communicator(communicator: Any) -> bool:
-    kind = type(communicator)
-    return (kind.__module__, kind.__name__) == (f"{_CHANNELS}.cpu_communicator", "CPUCommunicator")
 
 
 def _visible_gpus() -> list[str] | None:

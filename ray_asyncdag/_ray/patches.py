@@ -11,7 +11,7 @@ import ray.actor
 import ray.dag
 import ray.job_config
 
-from ray_asyncdag._ray import nodes, private
+from ray_asyncdag._ray import compiled_graph, private
 
 Function = Callable[..., Any]
 
@@ -49,10 +49,11 @@ def apply(
 
         return kill_actor
 
+    compiled_graph.rays_method()
     worker_module = private(ray, "_private.worker")
     patches: list[tuple[object, str, Callable[[Function], Function]]] = [
         (ray.dag.DAGNode, "experimental_compile", lambda _: compile_graph),
-        (ray.dag.DAGNode, "with_tensor_transport", lambda _: nodes.with_tensor_transport),
+        (ray.dag.DAGNode, "with_tensor_transport", lambda _: compiled_graph.with_tensor_transport),
         (ray, "wait", extend_wait),
         (ray, "kill", wrap_kill),
         (ray.actor.ActorHandle, "_actor_method_call", wrap_plain_call),

@@ -5,9 +5,8 @@ import contextvars
 from collections.abc import Callable, Generator
 from typing import Any
 
-from ray.experimental import compiled_dag_ref
-
 from ray_asyncdag._native import NO_VALUE, Execution
+from ray_asyncdag._ray import compiled_graph
 from ray_asyncdag.api.output import Output
 from ray_asyncdag.base.background import running_loop
 from ray_asyncdag.driver.live.result import Owner
@@ -15,7 +14,7 @@ from ray_asyncdag.driver.live.result import Owner
 Callback = Callable[["CompiledDAGFuture"], object]
 
 
-class CompiledDAGFuture(Output, compiled_dag_ref.CompiledDAGFuture):
+class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture):
     """One output of one execution, with the interface of `asyncio.Future`.
 
     It belongs to no loop: any loop may await it, and a callback runs on the loop that added it.

@@ -4,8 +4,7 @@ import functools
 import math
 import weakref
 
-from ray.exceptions import RayCgraphCapacityExceeded
-
+from ray_asyncdag._ray.compiled_graph import RayCgraphCapacityExceeded
 from ray_asyncdag.driver.options import Options
 
 

@@ -3,16 +3,14 @@
 from collections.abc import Generator
 from typing import Any, NoReturn
 
-from ray.exceptions import RayChannelTimeoutError
-from ray.experimental import compiled_dag_ref
-
 from ray_asyncdag._native import NO_VALUE
-from ray_asyncdag._ray import serialization
+from ray_asyncdag._ray import compiled_graph, serialization
+from ray_asyncdag._ray.compiled_graph import RayChannelTimeoutError
 from ray_asyncdag.api.output import Output
 from ray_asyncdag.base.checks import seconds
 
 
-class CompiledDAGRef(Output, compiled_dag_ref.CompiledDAGRef):
+class CompiledDAGRef(Output, compiled_graph.CompiledDAGRef):
     """One output of one execution. Like an ObjectRef, it can be read any number of times."""
 
     def ready(self) -> bool:

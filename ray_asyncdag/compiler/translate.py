@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
 
-from ray_asyncdag._ray import actors
+from ray_asyncdag._ray import actors, compiled_graph
 from ray_asyncdag._ray import nodes as ray_nodes
 from ray_asyncdag.compiler import nesting
 from ray_asyncdag.compiler.plan import (
@@ -101,9 +101,9 @@ class _Translator:
         )
 
     def _collective(self, call: ClassMethodNode) -> Collective | None:
-        operation = ray_nodes.collective_of(call)
+        operation = compiled_graph.collective_of(call)
         if operation is not None and operation not in self._collectives:
-            kind, op, handles, communicator = ray_nodes.describe_collective(operation)
+            kind, op, handles, communicator = compiled_graph.describe_collective(operation)
             self._collectives[operation] = Collective(
                 len(self._collectives),
                 kind,
@@ -145,7 +145,7 @@ class _Translator:
 
     def _value(self, node: Any) -> Value:
         value = self._value_of(node)
-        if hint := ray_nodes.tensor_hint(node):
+        if hint := compiled_graph.tensor_hint(node):
             hint["communicator"] = self.bindings.number_of(hint["communicator"])
             self.hints[value] = TensorHint(**hint)
         return value

@@ -6,8 +6,7 @@ import math
 import os
 from typing import Any, Literal
 
-from ray.dag import DAGContext
-
+from ray_asyncdag._ray.compiled_graph import DAGContext
 from ray_asyncdag.base.checks import seconds, whole_number
 
 # Ray's options, in the order in which `experimental_compile` takes them by position.

@@ -208,6 +208,7 @@ def test_an_actor_imports_neither_torch_nor_numpy_for_plain_values(cluster, comp
     assert not {"torch", "numpy", "cupy", "ray.dag"} & added
 
 
+@pytest.mark.slow
 def test_a_graph_compiled_in_a_serve_replica(run_script):
     output = run_script("""
         import asyncio

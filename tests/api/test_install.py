@@ -12,6 +12,8 @@ from ray.dag import DAGNode, InputNode
 import ray_asyncdag
 from tests.helpers import Worker, chain
 
+pytestmark = pytest.mark.slow
+
 
 def engine_here():
     return DAGNode.experimental_compile.__module__.split(".")[0]

@@ -19,9 +19,12 @@ from ray_asyncdag.driver.live import registry
 from tests.helpers import HANG_SECONDS, chain, eventually, fan, run
 from tests.interrupts import interrupt_each_line
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
+    ),
+]
 
 
 def value():

@@ -13,6 +13,8 @@ from ray.cluster_utils import Cluster
 from ray_asyncdag import wait_until_schedulable
 from tests.helpers import HANG_SECONDS, eventually
 
+pytestmark = pytest.mark.slow
+
 WAIT = [sys.executable, "-m", "ray_asyncdag", "wait"]
 
 

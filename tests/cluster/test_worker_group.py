@@ -9,6 +9,8 @@ from ray.dag import InputNode, MultiOutputNode
 from ray_asyncdag import WorkerGroup
 from tests.helpers import eventually, run
 
+pytestmark = pytest.mark.slow
+
 
 class Shard:
     def __init__(self, base):

@@ -18,6 +18,8 @@ import ray_asyncdag
 from ray_asyncdag import GraphMemoryError
 from tests.helpers import HANG_SECONDS, ROOT, Worker, chain, eventually, run, shared_bytes
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

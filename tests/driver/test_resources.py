@@ -107,6 +107,7 @@ def test_an_idle_graph_gives_its_spare_memory_back(worker, compiled, monkeypatch
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 16 << 30, reason="needs 16 GiB of memory")
+@pytest.mark.slow
 def test_a_message_over_four_gibibytes(worker, compiled):
     array = zeros((4 << 30) + 12345)
     array[[0, 1 << 32, -1]] = 1, 2, 3

@@ -26,7 +26,7 @@ from ray_asyncdag.transport.devices.transfer_stream import TransferStream
 from tests import cuda_stand_in
 from tests.helpers import HANG_SECONDS, chain, eventually, run
 
-pytestmark = pytest.mark.stand_in
+pytestmark = [pytest.mark.slow, pytest.mark.stand_in]
 
 SLOT_BYTES = 1024
 FOR_EVER = 1_000_000

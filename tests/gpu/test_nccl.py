@@ -32,7 +32,7 @@ from tests import cuda_stand_in
 from tests.helpers import HANG_SECONDS, Worker, eventually, run
 from tests.transports import on_stand_ins
 
-pytestmark = pytest.mark.stand_in
+pytestmark = [pytest.mark.slow, pytest.mark.stand_in]
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ROOT / "tests" / "native"
 needs_spin = pytest.mark.skipif(not shutil.which("spin"), reason="needs spin: apt install spin")
 

@@ -11,6 +11,8 @@ import torch
 from benchmarks.gpu_actors import options_for_gpu_actor, variables_for_probe
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def script(monkeypatch):

@@ -44,6 +44,8 @@ from tests.helpers import (
 from tests.observe import test_observe
 from tests.transport import test_tensor_graphs
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 test_read_only = test_arrays.test_arrays_arrive_as_read_only_views_of_shared_memory

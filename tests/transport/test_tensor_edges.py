@@ -12,14 +12,15 @@ import numpy as np
 import pytest
 import ray
 import torch
-from ray.dag import InputNode, MultiOutputNode
 from ray.exceptions import ActorDiedError, RayChannelError
 from ray.experimental.collective import allgather, allreduce, reducescatter
-from ray.experimental.util.types import ReduceOp
 
+from ray_asyncdag import InputNode, MultiOutputNode, ReduceOp
 from tests import cuda_stand_in, transports
 from tests.helpers import HANG_SECONDS, Worker, eventually, run
 from tests.transports import edge, reduced
+
+pytestmark = pytest.mark.slow
 
 on_all = pytest.mark.parametrize("kind", transports.ALL)
 with_collectives = pytest.mark.parametrize("kind", transports.WITH_COLLECTIVES)

@@ -19,6 +19,7 @@ from ray.experimental.collective import allgather, allreduce
 from ray.experimental.util.types import ReduceOp
 
 import ray_asyncdag
+from ray_asyncdag._ray.compiled_graph import own
 from ray_asyncdag.actor.tensors import in_transit
 from ray_asyncdag.compiler.tensor_plan import Location, Receive
 from ray_asyncdag.compiler.verify import verify
@@ -228,7 +229,8 @@ def test_a_registered_communicator_class_gets_one_group_for_all_edges(
     workers, compiled, monkeypatch
 ):
     transports.post_office()
-    monkeypatch.setattr(accelerator_context, "_global_custom_context", None)
+    monkeypatch.setattr(accelerator_context, "_global_custom_context", None, raising=False)
+    monkeypatch.setattr(own, "registered", None)
     accelerator_context.register_accelerator_context("cpu", PostalCommunicator)
     with InputNode() as node:
         for worker in workers:

@@ -11,9 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ray.exceptions import RayChannelTimeoutError
-
 from ray_asyncdag import _native
+from ray_asyncdag._ray.compiled_graph import RayChannelTimeoutError
 from ray_asyncdag.base.deadline import Deadline
 from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.driver.live.background_watch import BackgroundWatch

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from ray_asyncdag._ray import actors, this_process
+from ray_asyncdag._ray import actors, compiled_graph
 from ray_asyncdag.base import callbacks
 from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.base.deadline import Deadline
@@ -26,7 +26,7 @@ live_graphs: set[LiveGraph] = set()
 
 def add(graph: LiveGraph) -> None:
     live_graphs.add(graph)
-    this_process.tear_down_at_shutdown(_shutdown())
+    compiled_graph.tear_down_at_shutdown(_shutdown())
 
 
 def trim_others(graph: LiveGraph) -> None:

@@ -6,9 +6,8 @@ import math
 import time
 from typing import Any
 
-from ray.exceptions import RayChannelTimeoutError
-
 from ray_asyncdag._native import Execution
+from ray_asyncdag._ray.compiled_graph import RayChannelTimeoutError
 from ray_asyncdag.base.deadline import Deadline
 from ray_asyncdag.driver.live import registry
 from ray_asyncdag.driver.live.listener import Listener

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ray_asyncdag._ray import accelerators
+from ray_asyncdag._ray import compiled_graph
 from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
 from ray_asyncdag.driver.options import Options
@@ -34,7 +34,7 @@ def _tensor_group_plans(
                 for group in own
                 if group.communicator is not None and group.channel is Channel.COMMUNICATOR
             },
-            registered=accelerators.registered_context(),
+            registered=compiled_graph.registered_context(),
             handles={
                 peer: bindings.actors[peer]
                 for group in own

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ray_asyncdag._ray import accelerators, actors
+from ray_asyncdag._ray import actors, compiled_graph
 from ray_asyncdag.base.background import logger
 from ray_asyncdag.compiler.passes import finish_plan
 from ray_asyncdag.compiler.plan import Bindings, Plan
@@ -51,7 +51,7 @@ def _facts_for(bindings: Bindings, options: Options) -> RoutingFacts:
         return GivenCommunicator(
             tuple(bindings.process_by_actor_id.get(actors.actor_id(handle)) for handle in handles),
             communicator.get_transport_name() == "cpu",
-            accelerators.is_rays_cpu_communicator(communicator),
+            compiled_graph.is_rays_cpu_communicator(communicator),
         )
 
     return RoutingFacts(
@@ -60,5 +60,5 @@ def _facts_for(bindings: Bindings, options: Options) -> RoutingFacts:
         communicators=tuple(map(describe, bindings.communicators)),
         default_communicator=default_number,
         may_create_groups=default is not None,
-        has_registered_class=accelerators.registered_context() is not None,
+        has_registered_class=compiled_graph.registered_context() is not None,
     )

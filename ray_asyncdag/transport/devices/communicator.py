@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from ray.experimental.util.types import ReduceOp
 
+from ray_asyncdag._ray.compiled_graph import ReduceOp
 from ray_asyncdag.transport.devices.transport import Transport, Wait, no_wait
 
 
