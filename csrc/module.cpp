@@ -10,6 +10,7 @@
 #include "codec/classes.h"
 #include "codec/hooks.h"
 #include "core/gateway.h"
+#include "core/router.h"
 #include "engine/driver.h"
 #include "engine/serve.h"
 #include "engine/specs.h"
@@ -33,15 +34,16 @@ long descriptor_or_error(long result, const char* action) {
   return result;
 }
 
+nb::tuple as_bytes(const std::pair<std::vector<Span>, std::uint64_t>& recording) {
+  const auto& [spans, dropped] = recording;
+  return nb::make_tuple(nb::bytes(spans.data(), spans.size() * sizeof(Span)), dropped);
+}
+
 template <typename Owner>
 nb::class_<Owner> recording_class(nb::module_& module, const char* name) {
   nb::class_<Owner> bound(module, name);
   bound.def("start_recording", [](Owner& self, std::size_t spans) { self.recorder().start(spans); })
-      .def("stop_recording",
-           [](Owner& self) {
-             const auto [spans, dropped] = self.recorder().stop();
-             return nb::make_tuple(nb::bytes(spans.data(), spans.size() * sizeof(Span)), dropped);
-           })
+      .def("stop_recording", [](Owner& self) { return as_bytes(self.recorder().stop()); })
       .def_prop_ro("is_recording", [](Owner& self) { return self.recorder().is_on(); });
   return bound;
 }
@@ -145,6 +147,7 @@ void bind_memory(nb::module_& module) {
              const ProcessStatus& status = self.region().status(index);
              return std::tuple(status.execution.load(), status.step.load(), status.activity.load());
            })
+      .def_prop_ro("holds_blocks", &Memory::holds_blocks)
       .def_prop_ro("has_left", &Memory::has_left)
       .def_prop_ro("keeps_free_pages", [](Memory& self) { return self.arena().keeps_free_pages(); })
       .def_prop_ro("limit", [](Memory& self) { return self.arena().limit(); })
@@ -172,6 +175,97 @@ void bind_gateway(nb::module_& module) {
       .def("stop", &Gateway::stop);
 }
 
+struct RouterThread {
+  std::vector<std::shared_ptr<Router>> routers;
+  std::atomic<bool> is_stopped = false;
+};
+
+void bind_routing(nb::module_& module) {
+  nb::class_<Router>(module, "Router")
+      .def(nb::new_([](int file, int budget_file, nb::handle shape, nb::handle spec,
+                       const Eventfds& eventfds) {
+        return std::make_shared<Router>(file, budget_file, read_spec<Shape>(shape),
+                                        read_spec<RouterSpec>(spec), eventfds);
+      }))
+      .def("add", &Router::add)
+      .def("drain", &Router::drain)
+      .def("drop", &Router::drop)
+      .def("reclaim", &Router::reclaim)
+      .def("expect_replicas", &Router::expect_replicas)
+      .def("held_by", &Router::held_by)
+      .def("counts",
+           [](Router& self) {
+             const Router::Counts c = self.counts();
+             return nb::make_tuple(c.calls, c.requests, c.skips, c.retries, c.lost_replicas,
+                                   c.queued, c.bytes);
+           })
+      .def("start_recording", &Router::start_recording)
+      .def("stop_recording", [](Router& self) { return as_bytes(self.stop_recording()); });
+  nb::class_<RouterThread>(module, "RouterThread")
+      .def("__init__",
+           [](RouterThread* self, std::vector<std::shared_ptr<Router>> routers) {
+             std::construct_at(self, routers);
+           })
+      .def("run",
+           [](RouterThread& self) {
+             std::vector<Router*> routers;
+             for (const auto& router : self.routers) routers.push_back(router.get());
+             std::exception_ptr error;
+             without_gil([&] {
+               try {
+                 serve_routers(routers, self.is_stopped);
+               } catch (const std::exception&) {
+                 error = std::current_exception();
+               }
+             });
+             if (error) std::rethrow_exception(error);
+           })
+      .def("stop", [](RouterThread& self) {
+        self.is_stopped = true;
+        self.routers[0]->bell().ring_regardless();
+      });
+
+  using Pool = Balancer<nb::object>;
+  nb::class_<Pool>(module, "Balancer")
+      .def(nb::init<std::size_t, Nanos>())
+      .def("add", &Pool::add)
+      .def("remove", &Pool::remove)
+      .def("set_calls", &Pool::set_calls)
+      .def("least_busy",
+           [](Pool& self, nb::handle is_ready) {
+             return self.least_busy(
+                 [&](std::uint32_t id) { return call(is_ready, nb::int_(id)).is(Py_True); });
+           })
+      .def("push", [](Pool& self, nb::object request) { self.push(request, now()); })
+      .def("push_again", &Pool::push_again)
+      .def("seconds_until_due",
+           [](Pool& self) { return static_cast<double>(self.due() - now()) / kSecond; })
+      .def("peek_batch",
+           [](Pool& self, nb::handle is_wanted) {
+             std::vector<nb::object> batch;
+             self.peek_batch(
+                 batch, [&](nb::handle request) { return call(is_wanted, request).is(Py_True); });
+             return batch;
+           })
+      .def("pop", &Pool::pop)
+      .def("waiting",
+           [](Pool& self) {
+             std::vector<nb::object> requests;
+             for (const auto& each : self.backlog) requests.push_back(each.request);
+             return requests;
+           })
+      .def("keep_only",
+           [](Pool& self, nb::handle is_wanted) {
+             // Built apart, so that Ctrl-C in the function leaves the backlog whole.
+             decltype(self.backlog) kept;
+             for (const auto& each : self.backlog) {
+               if (call(is_wanted, each.request).is(Py_True)) kept.push_back(each);
+             }
+             self.backlog.swap(kept);
+           })
+      .def("__len__", [](Pool& self) { return self.backlog.size(); });
+}
+
 void bind_driver(nb::module_& module) {
   module.attr("NO_VALUE") = Execution::no_value = nb::builtins()["object"]().release();
   module.attr("ALL_OUTPUTS") = Execution::kAllOutputs;
@@ -184,11 +278,14 @@ void bind_driver(nb::module_& module) {
       .value("SENDING", SpanKind::kSend)
       .value("FINISHING", SpanKind::kFinish)
       .value("SUBMITTING", SpanKind::kSubmit)
-      .value("RESULT", SpanKind::kResult);
+      .value("RESULT", SpanKind::kResult)
+      .value("QUEUED", SpanKind::kQueued)
+      .value("SKIPPED", SpanKind::kSkip);
   module.def("start_turn", [] { Turn::of_this_thread().start(); });
   module.def("is_turn_over", [] { return Turn::of_this_thread().is_over(now()); });
   module.def("note_wake", [] { Turn::of_this_thread().note_wake(); });
 
+  nb::class_<Pause>(module, "Pause", nb::is_weak_referenceable()).def("end", &Pause::end);
   recording_class<Driver>(module, "Driver")
       .def(nb::new_([](nb::handle spec, nb::object events) {
         return std::make_shared<Driver>(read_spec<DriverSpec>(spec), events);
@@ -229,12 +326,17 @@ void bind_driver(nb::module_& module) {
       .def("keep_with", &Driver::keep_with)
       .def("report_unread_failures", &Driver::report_unread_failures)
       .def("is_failed_or_over", &Driver::is_failed_or_over)
+      .def("is_finished", &Driver::is_finished)
+      .def("pause", [](std::shared_ptr<Driver> self) { return new Pause(self); })
       .def("latency", &Driver::latency)
       .def("bytes_sent", &Driver::bytes_sent)
       .def_prop_ro("failed", &Driver::failed)
       .def_prop_ro("time_in_use", &Driver::time_in_use)
       .def_prop_ro("progress", &Driver::progress)
       .def_prop_ro("submitted", &Driver::submitted)
+      .def_prop_ro("executions", &Driver::executions)
+      .def_prop_ro("unfinished", &Driver::unfinished)
+      .def_prop_ro("cancelled", &Driver::cancelled)
       .def_prop_ro("retired", &Driver::retired)
       .def_prop_ro("fetched", &Driver::fetched)
       .def_prop_ro("room", &Driver::room)
@@ -247,8 +349,11 @@ void bind_driver(nb::module_& module) {
       .def("get", &Execution::get, "output"_a, "timeout"_a.none())
       .def("is_done_within_turn", &Execution::is_done_within_turn)
       .def("take_within_turn", &Execution::take_within_turn)
+      .def("cancel", &Execution::cancel)
+      .def("give_up_output", &Execution::give_up_output)
       .def("value", &Execution::value)
       .def("failure", &Execution::failure)
+      .def_prop_ro("is_cancelled", &Execution::is_cancelled)
       .def_prop_ro("index", &Execution::index)
       .def_prop_ro("input_bytes", &Execution::input_bytes);
 }
@@ -270,26 +375,25 @@ void bind_actor(nb::module_& module) {
       .value("SUSPENDED", Program::State::kSuspended)
       .value("OVER", Program::State::kOver);
 
-  nb::class_<StepOutput>(module, "StepOutput");
+  nb::class_<Call>(module, "Call");
   recording_class<Program>(module, "Program")
       .def(
           "__init__",
           [](Program* self, std::shared_ptr<Memory> memory, const Eventfds& eventfds,
              nb::handle spec, std::uint64_t first_execution, std::shared_ptr<ActorLock> lock,
-             bool can_suspend, nb::object events) {
+             nb::object events) {
             std::construct_at(self, memory, eventfds, read_spec<ProgramSpec>(spec), first_execution,
-                              lock, can_suspend, events);
+                              lock, events);
           },
-          "memory"_a, "eventfds"_a, "spec"_a, "first_execution"_a, "lock"_a.none(), "can_suspend"_a,
-          "events"_a)
+          "memory"_a, "eventfds"_a, "spec"_a, "first_execution"_a, "lock"_a.none(), "events"_a)
       .def("serve_for_a_turn", serve_for_a_turn)
-      .def("take_coroutine", &Program::take_coroutine)
-      .def("resume", &Program::resume, "value"_a.none())
-      .def("resume_with_error", &Program::resume_with_error)
-      .def("fill", &Program::fill, "output"_a, "value"_a.none())
-      .def("fill_with_error", &Program::fill_with_error)
-      .def("deliver", &Program::deliver)
-      .def("record_finishing", &Program::record_finishing)
+      .def("begin", &Program::begin)
+      .def("finish", &Program::finish, "call"_a, "value"_a.none())
+      .def("finish_with_error", &Program::finish_with_error)
+      .def("is_cancelled", nb::overload_cast<const Call&>(&Program::is_cancelled, nb::const_))
+      .def("flush", &Program::flush)
+      .def("wake", [](Program& self) { self.bell().ring(); })
+      .def("stop", &Program::stop)
       .def("counts", &Program::counts)
       .def("interrupt", &Program::interrupt)
       .def_prop_ro("eventfd", [](Program& self) { return self.bell().eventfd(); })
@@ -308,6 +412,7 @@ NB_MODULE(_native, module) {
   bind_codec(module);
   bind_memory(module);
   bind_gateway(module);
+  bind_routing(module);
   bind_driver(module);
   bind_actor(module);
 }

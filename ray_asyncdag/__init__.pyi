@@ -18,6 +18,9 @@ from .api.future import CompiledDAGFuture as CompiledDAGFuture
 from .api.graph import CompiledDAG as CompiledDAG
 from .api.graph import compile as compile
 from .api.ref import CompiledDAGRef as CompiledDAGRef
+from .api.stage import Stage as Stage
+from .api.stage import stage as stage
+from .api.stage import when as when
 from .api.waiting import wait as wait
 from .cluster.readiness import wait_until_schedulable as wait_until_schedulable
 from .cluster.scheduler import RayActorScheduler as RayActorScheduler

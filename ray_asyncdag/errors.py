@@ -38,7 +38,7 @@ class BacklogFullError(RuntimeError):
 
 
 class NoReplicaError(RuntimeError):
-    """A pool has no replica left."""
+    """A pool or a stage has no replica left, and none that is coming back."""
 
 
 class MultipleInputsError(ValueError, AssertionError):

@@ -51,6 +51,10 @@ std::set<Memory*>& Memory::all() {
 
 Memory::Memory(int file, int budget_file, Shape shape, std::uint32_t process)
     : region_(file, budget_file, shape), process_(process) {
+  if (const Ledger ledger = region_.ledger_of(process)) {
+    arena().keep_ledger(ledger);
+    own_status().has_left.store(false);
+  }
   all().insert(this);
 }
 

@@ -64,6 +64,7 @@ class Memory : public std::enable_shared_from_this<Memory> {
 
   // Stops using the graph. Leases that exist stay valid for as long as they are held.
   void leave();
+  bool holds_blocks() const { return !own_leases_.empty() || !views_.empty(); }
   bool has_left() const { return has_left_; }
 
   // A parent holds these while its forked child lives; the child gives up all its rights.

@@ -38,7 +38,7 @@ bool Memory::is_sole_holder(const Lease& lease) {
 nb::object Memory::view(const Lease& lease, bool is_alone, bool writable) {
   std::unique_ptr<Alias> alias = has_left_ ? nullptr : alias_of(lease.block, !is_alone);
   if (!alias) return {};
-  arena().add_leases(lease.block, 1);
+  arena().add_lease(lease.block);
   return new_lease(lease.block, writable, std::move(alias));
 }
 
@@ -67,7 +67,7 @@ nb::object Memory::freeze(Lease& view, std::size_t size) {
     alias.make_private();
     if (!alias.is_private()) return {};
   }
-  arena().add_leases(view.block, 1);
+  arena().add_lease(view.block);
   return accept(view.block);
 }
 

@@ -89,6 +89,7 @@ BlockId Arena::allocate(std::uint64_t size, Priority priority, std::uint64_t exe
   // A fresh page costs many times more than copying into a warm one.
   BlockId id = pop(shared_.warm[size_class]);
   if (!id) id = pop(shared_.cold[size_class]);
+  if (!id && shared_.block_count.load() >= kMostBlocks / 2) return kNoBlock;
   if (!id) id = create(size_class);
   if (const std::int64_t growth = paged - block(id).committed; growth > 0) {
     if (commit(growth, priority, execution)) {
@@ -104,10 +105,17 @@ BlockId Arena::allocate(std::uint64_t size, Priority priority, std::uint64_t exe
   chosen.execution.store(execution, std::memory_order_relaxed);
   chosen.leases.store(1, std::memory_order_relaxed);
   shared_.leased_bytes.fetch_add(chosen.committed, std::memory_order_relaxed);
+  if (ledger_) ++ledger_[id];
   return id;
 }
 
-void Arena::release(BlockId id) {
+void Arena::release_all_in(Ledger ledger) {
+  for (BlockId id = shared_.block_count.load(); id != kNoBlock; --id) {
+    while (ledger[id].load() > 0) --ledger[id], release_for_other(id);
+  }
+}
+
+void Arena::release_for_other(BlockId id) {
   Block& released = block(id);
   if (released.leases.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
   shared_.leased_bytes.fetch_sub(released.committed, std::memory_order_relaxed);

@@ -17,11 +17,17 @@ namespace asyncdag {
 using BlockId = std::uint32_t;
 inline constexpr BlockId kNoBlock = 0;
 
+// A count of leases for each block.
+using Ledger = std::atomic<std::int32_t>*;
+
 // Shared by all graphs that draw on one memory limit.
 struct Budget {
   std::int64_t limit;
   std::atomic<std::int64_t> committed;
 };
+
+// An allocation for this execution has no later ones whose memory it could leave uncounted.
+inline constexpr std::uint64_t kNewestExecution = UINT64_MAX;
 
 enum class Priority {
   kSpare,   // Up to half of the limit.
@@ -35,6 +41,8 @@ class Arena {
   static constexpr std::uint64_t kLargestBlock = std::uint64_t{1} << (kSizeClasses - 1);
   static constexpr std::uint64_t kTableOffset = std::uint64_t{1} << 40;
   static constexpr std::uint64_t kDataOffset = std::uint64_t{1} << 41;
+  static constexpr std::uint64_t kLedgersOffset = std::uint64_t{1} << 47;
+  static constexpr std::uint64_t kMostBlocks = 1 << 24;
   static constexpr std::uint64_t kFileBytes = std::uint64_t{1} << 48;
 
   // The low half is the top block; the high half counts changes, against ABA.
@@ -73,10 +81,23 @@ class Arena {
   // Returns a block with one lease, or kNoBlock if the priority does not reach that far. Ask again
   // before giving up: another process may be half way through giving pages back.
   BlockId allocate(std::uint64_t size, Priority priority, std::uint64_t execution = 0);
-  void add_leases(BlockId id, std::uint32_t count) {
+  void add_leases_for_others(BlockId id, std::uint32_t count) {
     block(id).leases.fetch_add(count, std::memory_order_relaxed);
   }
-  void release(BlockId id);
+  void add_lease(BlockId id) {
+    add_leases_for_others(id, 1);
+    if (ledger_) ++ledger_[id];
+  }
+  void release(BlockId id) {
+    if (ledger_) --ledger_[id];
+    release_for_other(id);
+  }
+
+  // LEDGER: a replica's leases are also counted for it alone, so that they can be taken back after
+  // its death. A lease enters the ledger last and leaves it first, so a death between the two steps
+  // strands a block and never frees one too early.
+  void keep_ledger(Ledger ledger) { ledger_ = ledger; }
+  void release_all_in(Ledger ledger);
 
   Block& block(BlockId id) {
     return *reinterpret_cast<Block*>(table_.at(file_.get(), std::uint64_t{id} * sizeof(Block)));
@@ -115,6 +136,7 @@ class Arena {
   }
 
  private:
+  void release_for_other(BlockId id);
   void push(Stack& stack, BlockId id);
   BlockId pop(Stack& stack);
   BlockId create(int size_class);
@@ -127,6 +149,7 @@ class Arena {
   const Descriptor& file_;
   Shared& shared_;
   Budget& budget_;
+  Ledger ledger_ = nullptr;
   GrowingMapping table_{kTableOffset};
   GrowingMapping data_{kDataOffset};
 };

@@ -8,8 +8,10 @@
 #include <cstring>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "core/arena.h"
+#include "core/ring.h"
 
 namespace asyncdag {
 
@@ -19,7 +21,13 @@ enum MessageFlag : std::uint16_t {
   kSpilled = 4,    // The slot names a block that holds the body.
   kHasRefs = 8,    // The value contains ObjectRefs or ActorHandles.
   kDropped = 16,   // The reader's host had no memory for the buffers.
+  // These come with kFailure and an empty body. They say why a step has no result.
+  kSkipped = 32,      // Its branch was not chosen, or its execution was cancelled.
+  kReplicaDied = 64,  // The replica that held it died.
+  kNoReplica = 128,   // Its stage has no replica left.
+  kEndsBatch = 256,   // From a router to a replica: the last execution of one call.
 };
+inline constexpr std::uint16_t kWithoutBody = kSkipped | kReplicaDied | kNoReplica;
 
 struct BufferEntry {
   std::uint64_t offset, size;
@@ -51,5 +59,37 @@ class Cursor {
 inline Trailer trailer_of(std::span<const char> body) {
   return Cursor(body.data() + body.size() - sizeof(Trailer)).take<Trailer>();
 }
+
+// A message in its slot, as far as it can be read without the codec. It owns one lease on each
+// block.
+struct RawMessage {
+  RawMessage(Arena& arena, const Slot& slot) : arena(arena), envelope(slot.envelope) {
+    std::memcpy(slot_body, slot.body, envelope.size);
+    if (envelope.flags & kSpilled) blocks.push_back(Cursor(slot_body).take<BlockId>());
+    if (!(envelope.flags & kHasTables)) return;
+    const Trailer trailer = trailer_of(body());
+    Cursor cursor(body().data() + trailer.tables_offset);
+    for (std::uint32_t i = 0; i < trailer.buffers; ++i) {
+      const auto entry = buffers.emplace_back(cursor.take<BufferEntry>());
+      if (entry.block != kNoBlock) blocks.push_back(entry.block);
+    }
+  }
+  RawMessage(const RawMessage&) = delete;
+  ~RawMessage() { let_go(); }
+
+  void let_go() {
+    for (const BlockId block : std::exchange(blocks, {})) arena.release(block);
+  }
+  std::span<const char> body() const {
+    if (!(envelope.flags & kSpilled)) return {slot_body, envelope.size};
+    return {arena.data(blocks[0]), arena.block(blocks[0]).size};
+  }
+
+  Arena& arena;
+  Slot::Envelope envelope;
+  std::vector<BlockId> blocks;
+  std::vector<BufferEntry> buffers;
+  char slot_body[Slot::kBodyBytes];
+};
 
 }  // namespace asyncdag

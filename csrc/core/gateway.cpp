@@ -26,7 +26,9 @@ Gateway::Gateway(int file, int budget_file, Shape shape, const GatewaySpec& spec
     : region_(file, budget_file, shape),
       doorbells_(region_, eventfds),
       bell_(doorbells_.of(spec.process)),
-      is_with_driver_(spec.is_with_driver) {
+      tells_marks_(spec.tells_marks) {
+  region_.arena().keep_ledger(region_.ledger_of(spec.process));
+  marks_told_.resize(region_.places());
   for (const auto& each : spec.exports) {
     exports_.push_back({region_.ring(each.ring), each.ring, each.hosts});
   }
@@ -48,9 +50,11 @@ void Gateway::stop() {
 }
 
 std::optional<Gateway::Breakage> Gateway::run() {
+  std::optional<Breakage> breakage;
   try {
     for (std::uint32_t seen = bell_.count(); !is_stopped_; seen = bell_.count()) {
       export_messages();
+      if (tells_marks_) tell_marks();
       auto polled = polled_.begin();
       for (auto& [host, peer] : peers_) {
         current_host_ = host;
@@ -62,9 +66,11 @@ std::optional<Gateway::Breakage> Gateway::run() {
       wait(seen);
     }
   } catch (const std::exception& error) {
-    if (!is_stopped_) return Breakage{current_host_, error.what()};
+    if (!is_stopped_) breakage = {current_host_, error.what()};
   }
-  return std::nullopt;
+  // From here on it holds no lease, so that a ledger of its leases can be settled.
+  exported_.clear(), peers_.clear();
+  return breakage;
 }
 
 bool Gateway::poll_sockets(Nanos timeout) {
@@ -83,11 +89,11 @@ void Gateway::wait(std::uint32_t seen) {
       waiter.stay_awake(has_news, began, Waiter::kLongestPatience, /*may_spin=*/false))
     return;
   // Only the driver's host learns of retirements by itself, and has to pass them on.
-  const bool awaits_retirement = is_with_driver_ && !imported_bytes_.empty();
+  const bool awaits_retirement = tells_marks_ && !imported_bytes_.empty();
   for (Nanos pause = kShortestRetirementCheck; bell_.arm() == seen;) {
     if (poll_sockets(awaits_retirement ? pause : -1)) break;
-    if (!is_with_driver_) continue;
-    bool has_told = false;
+    if (!tells_marks_) continue;
+    bool has_told = region_.mark_count() != mark_count_told_;
     for (auto& [host, peer] : peers_) {
       if (peer.oldest_told == oldest()) continue;
       send_header(peer, kNoRing, {}, 0);
@@ -99,12 +105,31 @@ void Gateway::wait(std::uint32_t seen) {
   waiter.slept(now() - began);
 }
 
+void Gateway::tell_marks() {
+  const std::uint64_t count = region_.mark_count();
+  if (std::exchange(mark_count_told_, count) == count) return;
+  for (std::size_t place = 0; place < marks_told_.size(); ++place) {
+    const std::uint64_t mark = region_.mark_at(place);
+    if (std::exchange(marks_told_[place], mark) == mark) continue;
+    for (auto& [host, peer] : peers_) send_header(peer, kMarkRing, {.execution = mark}, 0);
+  }
+}
+
 void Gateway::forget_retired() {
+  if (const std::uint64_t count = tells_marks_ ? mark_count_told_ : region_.mark_count();
+      std::exchange(mark_count_applied_, count) != count) {
+    const auto is_finished = [&](const auto& entry) {
+      const std::size_t place = region_.place_of(entry.first);
+      return (tells_marks_ ? marks_told_[place] : region_.mark_at(place)) >=
+             Region::finished_mark(entry.first);
+    };
+    std::erase_if(exported_, is_finished), std::erase_if(imported_bytes_, is_finished);
+  }
   exported_.erase(exported_.begin(), exported_.lower_bound(oldest()));
   // The driver's host goes on watching until every peer has heard.
   std::uint64_t heard = oldest();
   for (const auto& [host, peer] : peers_) {
-    if (is_with_driver_) heard = std::min(heard, peer.oldest_told);
+    if (tells_marks_) heard = std::min(heard, peer.oldest_told);
   }
   imported_bytes_.erase(imported_bytes_.begin(), imported_bytes_.lower_bound(heard));
 }
@@ -122,38 +147,25 @@ void Gateway::send_header(Peer& peer, std::uint32_t ring, Slot::Envelope envelop
 }
 
 void Gateway::export_message(Export& from) {
-  Arena& arena = region_.arena();
-  const Slot& slot = from.ring.next();
-  const bool is_spilled = slot.envelope.flags & kSpilled;
-  const auto blocks = std::make_shared<Blocks>(arena);
-  std::span<const char> body(slot.body, slot.envelope.size);
-  if (is_spilled) {
-    const BlockId id = blocks->ids.emplace_back(Cursor(slot.body).take<BlockId>());
-    body = {arena.data(id), arena.block(id).size};
-  }
-  std::vector<std::span<const char>> buffers;
-  if (slot.envelope.flags & kHasTables) {
-    const Trailer trailer = trailer_of(body);
-    Cursor cursor(body.data() + trailer.tables_offset);
-    for (std::uint32_t i = 0; i < trailer.buffers; ++i) {
-      const auto entry = cursor.take<BufferEntry>();
-      blocks->ids.push_back(entry.block);
-      buffers.emplace_back(arena.data(entry.block) + entry.offset, entry.size);
-    }
-  }
+  const auto message = std::make_shared<RawMessage>(region_.arena(), from.ring.next());
+  const std::span<const char> body = message->body();
+  const std::uint64_t execution = message->envelope.execution;
   for (const std::uint32_t host : from.hosts) {
     Peer& peer = peers_.at(host);
-    send_header(peer, from.index, slot.envelope, body.size());
-    if (is_spilled) {
-      peer.wire.send_in_place(body.data(), body.size(), blocks);
-    } else {
+    send_header(peer, from.index, message->envelope, body.size());
+    if (message->envelope.flags & kSpilled) {
+      peer.wire.send_in_place(body.data(), body.size(), message);
+    } else if (!body.empty()) {
       peer.wire.send_copy(body.data(), body.size());
     }
-    for (const auto& buffer : buffers)
-      peer.wire.send_in_place(buffer.data(), buffer.size(), blocks);
+    for (const BufferEntry& buffer : message->buffers) {
+      const char* data =
+          buffer.block ? region_.arena().data(buffer.block) + buffer.offset : nullptr;
+      if (data) peer.wire.send_in_place(data, buffer.size, message);
+    }
   }
-  if (!blocks->ids.empty()) exported_.emplace(slot.envelope.execution, blocks);
-  imported_bytes_.try_emplace(slot.envelope.execution, 0);
+  if (!message->blocks.empty()) exported_.emplace(execution, message);
+  imported_bytes_.try_emplace(execution, 0);
 }
 
 void Gateway::receive(Peer& peer) {
@@ -176,11 +188,13 @@ void Gateway::receive(Peer& peer) {
 
 void Gateway::on_header(Peer& peer) {
   const Header& header = peer.header;
-  if (!is_with_driver_ && header.oldest_execution > oldest()) {
+  if (!tells_marks_ && header.oldest_execution > oldest()) {
     region_.oldest_execution().store(header.oldest_execution);
     forget_retired();
   }
-  if (header.ring == kNoRing) {
+  if (header.ring == kMarkRing && region_.add_mark(header.envelope.execution))
+    doorbells_.ring_all();
+  if (header.ring >= kMarkRing) {
     return peer.wire.expect(reinterpret_cast<char*>(&peer.header), sizeof(Header));
   }
   require(imports_.contains(header.ring));
@@ -204,7 +218,8 @@ void Gateway::on_body(Peer& peer) {
   peer.expecting = Peer::Expecting::kBuffers;
   peer.buffers.clear();
   peer.buffers_begun = 0;
-  if (!(peer.header.envelope.flags & kHasTables)) return;
+  // A router may pass on a message whose buffers an earlier gateway has dropped.
+  if ((peer.header.envelope.flags & (kHasTables | kDropped)) != kHasTables) return;
   require(peer.body.size() >= sizeof(Trailer));
   const Trailer trailer = trailer_of(peer.body);
   const std::size_t table_bytes = trailer.buffers * sizeof(BufferEntry);
@@ -232,8 +247,8 @@ void Gateway::allocate_buffers(Peer& peer) {
     for (auto it = imported_bytes_.lower_bound(oldest()); it != imported_bytes_.end(); ++it) {
       in_flight += it->second;
     }
-    for (const auto& [execution, blocks] : exported_) {
-      for (const BlockId id : blocks->ids) in_flight += arena.block(id).committed;
+    for (const auto& [execution, message] : exported_) {
+      for (const BlockId id : message->blocks) in_flight += arena.block(id).committed;
     }
   }
   const std::int64_t kept = std::max<std::int64_t>(arena.leased_bytes() - in_flight, 0);
@@ -256,7 +271,7 @@ void Gateway::publish(Peer& peer) {
   const Slot::Envelope& envelope = peer.header.envelope;
   Import& import = imports_.at(peer.header.ring);
   // RING-1 does not hold for an alarm that the failure itself has overtaken.
-  if (import.is_alarm && envelope.execution < oldest()) return;
+  if (import.is_alarm && region_.is_finished(envelope.execution)) return;
   imported_bytes_.try_emplace(envelope.execution, 0);
   for (const BlockId id : blocks->ids) import.publisher.lease_to_readers(id);
   // The gateway lets go first, so that a single reader finds itself the only holder.

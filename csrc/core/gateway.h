@@ -35,10 +35,11 @@ struct GatewaySpec {
   };
 
   std::uint32_t process;
-  bool is_with_driver;
+  // Whether it tells its peers which executions have finished, or hears that from one of them.
+  bool tells_marks;
   std::vector<Export> exports;
   std::vector<Import> imports;
-  SPEC_FIELDS(process, is_with_driver, exports, imports)
+  SPEC_FIELDS(process, tells_marks, exports, imports)
 };
 
 class Gateway {
@@ -58,14 +59,14 @@ class Gateway {
   void stop();
 
  private:
-  static constexpr std::uint32_t kNoRing = UINT32_MAX;
+  static constexpr std::uint32_t kNoRing = UINT32_MAX, kMarkRing = kNoRing - 1;
 
   struct Header {
     Slot::Envelope envelope;
     std::uint64_t body_size, oldest_execution;
     std::uint32_t ring, unused;
   };
-  // The leases of one message.
+  // The leases of a message that is arriving.
   struct Blocks {
     explicit Blocks(Arena& arena) : arena(arena) {}
     ~Blocks();
@@ -105,6 +106,7 @@ class Gateway {
   void on_body(Peer& peer);
   void allocate_buffers(Peer& peer);
   void publish(Peer& peer);
+  void tell_marks();
   void forget_retired();
   bool poll_sockets(Nanos timeout);
   void wait(std::uint32_t seen);
@@ -113,7 +115,7 @@ class Gateway {
   Region region_;
   Doorbells doorbells_;
   Doorbell bell_;
-  const bool is_with_driver_;
+  const bool tells_marks_;
   std::vector<Export> exports_;
   std::unordered_map<std::uint32_t, Import> imports_;
   std::map<std::uint32_t, Peer> peers_;
@@ -121,9 +123,11 @@ class Gateway {
   std::uint32_t current_host_ = 0;
   // BACK-PRESSURE: a message's blocks stay leased here until its execution has retired, so a
   // writer cannot fill other hosts any faster than it could fill its own.
-  std::multimap<std::uint64_t, std::shared_ptr<Blocks>> exported_;
+  std::multimap<std::uint64_t, std::shared_ptr<RawMessage>> exported_;
   // Has an entry for each execution that has passed through, until it is known to have retired.
   std::map<std::uint64_t, std::int64_t> imported_bytes_;
+  std::vector<std::uint64_t> marks_told_;
+  std::uint64_t mark_count_told_ = 0, mark_count_applied_ = 0;
   std::atomic<bool> is_stopped_ = false;
 };
 

@@ -19,7 +19,9 @@ enum class SpanKind : std::uint32_t {
   kSend,
   kFinish,
   kSubmit,
-  kResult
+  kResult,
+  kQueued,
+  kSkip,
 };
 
 struct Span {

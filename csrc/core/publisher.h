@@ -20,6 +20,9 @@ class Doorbells {
   Doorbell of(std::uint32_t process) const {
     return Doorbell(&region_.status(process).bell, eventfds_.at(process).get());
   }
+  void ring_all() const {
+    for (const auto& [process, eventfd] : eventfds_) of(process).ring();
+  }
   void ring_all_regardless() const {
     for (const auto& [process, eventfd] : eventfds_) of(process).ring_regardless();
   }
@@ -34,11 +37,17 @@ class Publisher {
   Publisher(Region& region, const Doorbells& doorbells, std::uint32_t ring,
             const std::vector<std::uint32_t>& readers)
       : arena_(region.arena()), ring_(region.ring(ring)) {
-    for (const std::uint32_t process : readers) readers_.push_back(doorbells.of(process));
+    for (const std::uint32_t process : readers) {
+      readers_.push_back(doorbells.of(process));
+      if (const Ledger ledger = region.ledger_of(process)) ledgers_.push_back(ledger);
+    }
   }
 
   // Call this for each block of a message before publishing it.
-  void lease_to_readers(BlockId block) { arena_.add_leases(block, readers_.size()); }
+  void lease_to_readers(BlockId block) {
+    arena_.add_leases_for_others(block, readers_.size());
+    for (const Ledger ledger : ledgers_) ++ledger[block];
+  }
 
   // The body of a spilled message is the id of the block that holds it.
   void publish(Slot::Envelope envelope, const void* body, std::size_t size) {
@@ -54,6 +63,7 @@ class Publisher {
   Arena& arena_;
   Ring ring_;
   std::vector<Doorbell> readers_;
+  std::vector<Ledger> ledgers_;
 };
 
 }  // namespace asyncdag

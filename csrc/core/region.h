@@ -1,9 +1,10 @@
-// One process's view of a graph's shared file: header, statuses, rings and arena.
+// One process's view of a graph's shared file: header, statuses, marks, rings and arena.
 //
 // A new file is all zeroes, and that is a valid initial state for everything in it.
 #pragma once
 
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "core/arena.h"
@@ -26,7 +27,9 @@ struct ProcessStatus {
 
 struct Shape {
   std::uint32_t processes, rings, ring_capacity;
-  SPEC_FIELDS(processes, rings, ring_capacity)
+  // The processes from this one on are replicas, which come and go.
+  std::uint32_t first_replica = UINT32_MAX;
+  SPEC_FIELDS(processes, rings, ring_capacity, first_replica)
 };
 
 class Region {
@@ -46,6 +49,11 @@ class Region {
     auto* slots = reinterpret_cast<Slot*>(control_.data() + rings_offset());
     return Ring(slots + index * shape_.ring_capacity, shape_.ring_capacity);
   }
+  // For a ring that nobody uses, so that a new writer and reader can start at its beginning.
+  void empty_ring(std::uint64_t index) const {
+    Ring each = ring(index);
+    for (std::uint32_t i = 0; i < shape_.ring_capacity; ++i, each.pop()) each.next().stamp.store(0);
+  }
   const Shape& shape() const { return shape_; }
 
   // No step of an execution from this index on may start.
@@ -59,6 +67,40 @@ class Region {
   }
 
   std::atomic<std::uint64_t>& oldest_execution() const { return header().oldest_execution; }
+
+  // MARKS: in an unordered graph, the driver says here which executions are cancelled or finished.
+  // No two unfinished ones have the same place. A mark only grows, so copies on other hosts can
+  // take marks in any order.
+  std::size_t places() const { return 2 * shape_.ring_capacity; }
+  std::size_t place_of(std::uint64_t execution) const { return execution & (places() - 1); }
+  static std::uint64_t cancelled_mark(std::uint64_t execution) { return 2 * execution + 2; }
+  static std::uint64_t finished_mark(std::uint64_t execution) { return 2 * execution + 3; }
+  std::uint64_t mark_at(std::size_t place) const { return marks()[place].load(); }
+  // One thread on each host writes them. Returns whether the mark is a cancellation.
+  bool add_mark(std::uint64_t mark) const {
+    auto& old = marks()[place_of(mark / 2 - 1)];
+    if (mark > old.load()) old.store(mark, std::memory_order_release);
+    header().mark_count.store(mark_count() + 1, std::memory_order_release);
+    return mark % 2 == 0 && ++header().cancellations;
+  }
+  bool is_cancelled(std::uint64_t execution) const {
+    return cancellations() && mark_at(place_of(execution)) == cancelled_mark(execution);
+  }
+  bool is_finished(std::uint64_t execution) const {
+    return execution < oldest_execution().load() ||
+           mark_at(place_of(execution)) >= finished_mark(execution);
+  }
+  std::uint64_t mark_count() const { return header().mark_count.load(); }
+  std::uint64_t cancellations() const { return header().cancellations.load(); }
+
+  // Null unless the process is a replica.
+  Ledger ledger_of(std::uint32_t process) {
+    if (process < shape_.first_replica) return nullptr;
+    constexpr std::uint64_t kBytes = Arena::kMostBlocks * sizeof *Ledger();
+    Mapping& mapping = ledgers_[process];
+    if (!mapping.data()) mapping.map(file_.get(), Arena::kLedgersOffset + process * kBytes, kBytes);
+    return reinterpret_cast<Ledger>(mapping.data());
+  }
 
   // LEAVE: a process marks the blocks that it keeps and then its status. Whoever notices a death
   // marks the status of the dead. Lease counts no longer matter from then on, so the leases that
@@ -83,13 +125,21 @@ class Region {
  private:
   struct Header {
     alignas(128) std::atomic<std::uint64_t> inverted_run_limit;
+    std::atomic<std::uint64_t> cancellations;
     alignas(128) std::atomic<std::uint64_t> oldest_execution;
+    std::atomic<std::uint64_t> mark_count;
     alignas(128) Arena::Shared arena;
   };
 
   Header& header() const { return *reinterpret_cast<Header*>(control_.data()); }
+  std::uint64_t marks_offset() const {
+    return sizeof(Header) + sizeof(ProcessStatus) * shape_.processes;
+  }
+  std::atomic<std::uint64_t>* marks() const {
+    return reinterpret_cast<std::atomic<std::uint64_t>*>(control_.data() + marks_offset());
+  }
   std::uint64_t rings_offset() const {
-    return round_up(sizeof(Header) + sizeof(ProcessStatus) * shape_.processes, kPageBytes);
+    return round_up(marks_offset() + sizeof(std::uint64_t) * places(), kPageBytes);
   }
   std::uint64_t control_bytes() const {
     return rings_offset() + sizeof(Slot) * shape_.rings * shape_.ring_capacity;
@@ -98,6 +148,7 @@ class Region {
   Shape shape_;
   Descriptor file_;
   Mapping control_, budget_;
+  std::map<std::uint32_t, Mapping> ledgers_;
   Arena arena_;
 };
 

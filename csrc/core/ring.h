@@ -1,8 +1,8 @@
 // One writer's messages to any number of readers, in a fixed circle of slots.
 //
-// RING-1: there is no read cursor and a writer never waits. An edge carries one message for each
-// execution, and the driver admits execution n + capacity only once every reader of every edge
-// has taken message n.
+// RING-1: there is no read cursor and a writer never waits. An edge carries at most one message for
+// each execution, in any order, and an execution is unfinished until every reader has taken its
+// messages. The driver admits no more unfinished executions than a ring has slots.
 #pragma once
 
 #include <atomic>

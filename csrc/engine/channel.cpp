@@ -20,8 +20,9 @@ struct DefinitionEntry {
 Outbox::Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spec)
     : memory_(memory),
       publisher_(memory.region(), doorbells, spec.ring, spec.readers),
-      ring_index_(spec.ring),
-      target_device_(spec.target_device) {}
+      edge_(spec.edge),
+      target_device_(spec.target_device),
+      repeats_definitions_(spec.repeats_definitions) {}
 
 bool Outbox::keep_in_place(Encoded::Buffer& buffer) const {
   if (!buffer.is_leased) return false;
@@ -80,7 +81,8 @@ void Outbox::append_tables(Encoded& encoded) const {
     encoded.stream.put(BufferEntry{static_cast<std::uint64_t>(buffer.data - lease.data()),
                                    buffer.size, lease.block, 0});
   }
-  encoded.keeps_definitions = definition_bytes_sent_ < kMostDefinitionBytesPerEdge;
+  encoded.keeps_definitions =
+      !repeats_definitions_ && definition_bytes_sent_ < kMostDefinitionBytesPerEdge;
   for (const auto& definition : encoded.definitions) {
     const bool is_new = !definitions_sent_.contains(definition->token);
     const std::uint32_t size = is_new ? definition->pickled.size() : 0;

@@ -10,17 +10,19 @@
 namespace asyncdag {
 
 struct OutboxSpec {
-  std::uint32_t ring;
+  std::uint32_t edge, ring;
   std::vector<std::uint32_t> readers;
   nb::object target_device;  // The device that `with_tensor_transport` names, or None.
-  SPEC_FIELDS(ring, readers, target_device)
+  // A router sends each message another way, so no message can rely on an earlier one.
+  bool repeats_definitions;
+  SPEC_FIELDS(edge, ring, readers, target_device, repeats_definitions)
 };
 
 class Outbox {
  public:
   Outbox(Memory& memory, const Doorbells& doorbells, const OutboxSpec& spec);
 
-  std::uint32_t ring_index() const { return ring_index_; }
+  std::uint32_t edge() const { return edge_; }
 
   std::uint64_t bytes_sent() const { return bytes_sent_; }
 
@@ -42,8 +44,9 @@ class Outbox {
 
   Memory& memory_;
   Publisher publisher_;
-  std::uint32_t ring_index_;
+  std::uint32_t edge_;
   nb::object target_device_;
+  bool repeats_definitions_;
   std::uint64_t bytes_sent_ = 0;
   std::unordered_set<std::uint64_t> definitions_sent_;
   std::size_t definition_bytes_sent_ = 0;

@@ -17,7 +17,9 @@ Driver::Connection::Connection(std::shared_ptr<Memory> shared, const Eventfds& e
 }
 
 Driver::Driver(DriverSpec spec, nb::object events)
-    : spec_(std::move(spec)), events_(std::move(events)), window_(std::bit_ceil(spec_.window)) {}
+    : spec_(std::move(spec)),
+      events_(std::move(events)),
+      window_(2 * std::bit_ceil(spec_.window)) {}
 
 void Driver::connect(std::shared_ptr<Memory> memory, const Eventfds& eventfds,
                      const std::vector<OutboxSpec>& outboxes, const Rings& sinks,
@@ -40,11 +42,11 @@ void Driver::halt() {
 void Driver::abandon(std::uint64_t first, nb::handle error) {
   // A writer that was killed may have published without ringing.
   take_everything();
-  for (std::uint64_t index = std::max(first, retired_); index < submitted_; ++index) {
-    InFlight& entry = in_flight(index);
-    if (entry.missing > 0 && entry.execution) entry.execution->abandoned_with_ = nb::borrow(error);
-    failed_ += entry.missing > 0 && !entry.has_failed;
-    entry = {nullptr, 0, true};
+  for (InFlight& entry : window_) {
+    if (entry.missing == 0 || entry.index < first) continue;
+    if (entry.execution) entry.execution->abandoned_with_ = nb::borrow(error);
+    failed_ += !std::exchange(entry.has_failed, true);
+    finish(entry);
   }
   retire();
   wake();
@@ -66,7 +68,8 @@ bool Driver::is_open() const {
 }
 
 std::uint64_t Driver::room() const {
-  return is_open() ? spec_.window - (submitted_ - retired_) : 0;
+  if (!is_open() || pauses_) return 0;
+  return spec_.window - (spec_.is_ordered ? submitted_ - retired_ : unfinished_);
 }
 
 bool Driver::takes_as_they_are(nb::tuple args, nb::dict kwargs) const {
@@ -86,16 +89,24 @@ nb::object Driver::new_execution(bool is_barrier_if_dropped, std::size_t input_b
   return handle;
 }
 
+// An execution that takes long keeps its place, so later ones leave out the indexes of that place.
+std::uint64_t Driver::next_index() {
+  while (in_flight(submitted_).missing > 0) ++submitted_;
+  return submitted_;
+}
+
 std::uint64_t Driver::admit(nb::handle handle, Nanos began) {
   Execution* execution = nb::inst_ptr<Execution>(handle);
-  execution->index_ = submitted_;
-  in_flight(submitted_) = {execution, spec_.sinks, false, began};
+  execution->index_ = next_index();
+  in_flight(submitted_) = {execution, spec_.sinks, false, began, submitted_};
+  ++executions_, ++unfinished_;
   return submitted_++;
 }
 
 nb::object Driver::submit_in_vain() {
   const nb::object handle = new_execution(false, 0);
-  if (is_open() || submitted_ - retired_ == spec_.window) return nb::int_(0);
+  if (is_open() || (spec_.is_ordered ? submitted_ - retired_ : unfinished_) == spec_.window)
+    return nb::int_(0);
   return admit(handle, now()), handle;
 }
 
@@ -119,7 +130,7 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
   if (!is_ahead) want(submitted_);
   drain();
   // Gateways take the oldest execution to be within one window of the newest.
-  if (room() == 0 || submitted_ >= wanted_ + spec_.window) return nb::int_(0);
+  if (room() == 0 || (spec_.is_ordered && submitted_ >= wanted_ + spec_.window)) return nb::int_(0);
 
   const Nanos began = now();
   const std::shared_ptr<Connection> connection = connection_;
@@ -132,13 +143,24 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
                              : nb::isinstance<nb::str>(input.selector)
                                  ? nb::object(kwargs[input.selector])
                                  : nb::object(args[nb::cast<std::size_t>(input.selector)]);
-    connection->inputs[i].encode(value, messages[i]);
+    if (!input.truth) {
+      connection->inputs[i].encode(value, messages[i]);
+    } else if (static_cast<bool>(nb::bool_(value)) == *input.truth) {
+      connection->inputs[i].encode(nb::none(), messages[i]);
+    } else {
+      messages[i].flags = kFailure | kSkipped;
+    }
     bytes += messages[i].size();
   }
   for (std::size_t i = 0; i < messages.size(); ++i) {
-    const Priority priority =
-        submitted_ == retired_ && !is_ahead ? Priority::kOldest : Priority::kSpare;
-    if (!connection->inputs[i].prepare(messages[i], priority, submitted_)) return nb::int_(bytes);
+    Outbox& outbox = connection->inputs[i];
+    const Priority priority = unfinished_ == 0 && !is_ahead ? Priority::kOldest : Priority::kSpare;
+    if (outbox.prepare(messages[i], priority, submitted_)) continue;
+    // An unordered graph may never be idle, and this input would never fit in the spare half.
+    const bool is_huge = !spec_.is_ordered && !is_ahead &&
+                         4 * static_cast<std::int64_t>(bytes) > connection->memory->arena().limit();
+    if (!is_huge || !outbox.prepare(messages[i], Priority::kOldest, kNewestExecution))
+      return nb::int_(bytes);
   }
   const nb::object handle = new_execution(kind == Submission::kBarrierIfDropped, bytes);
 
@@ -156,7 +178,7 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
   for (std::size_t i = 0; i < messages.size(); ++i) {
     if (!messages[i].refs) continue;
     has_refs = true;
-    const std::uint32_t edge = connection->inputs[i].ring_index();
+    const std::uint32_t edge = connection->inputs[i].edge();
     call(events_.attr("held_refs").attr("append"), nb::make_tuple(index, edge, messages[i].refs));
   }
   if (has_refs) call(events_.attr("new_refs").attr("notify"));
@@ -185,10 +207,11 @@ void Driver::take_everything() {
 
 void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   const std::uint64_t index = message.envelope.execution;
-  if (index < retired_ || in_flight(index).missing == 0) return;
+  if (is_finished(index)) return;
   InFlight& entry = in_flight(index);
   Execution* execution = entry.execution;
-  if (message.is_failure() && !std::exchange(entry.has_failed, true)) {
+  if (message.is_failure() && !(message.envelope.flags & kSkipped) &&
+      !std::exchange(entry.has_failed, true)) {
     ++progress_;
     ++failed_;
     if (spec_.stops_on_error && !first_failure_) first_failure_ = message;
@@ -200,6 +223,7 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   }
   if (!sink) return;
   if (--entry.missing == 0) {
+    finish(entry);
     const Nanos time = now();
     latencies_.add(time - entry.submit_time);
     if (connection_) connection_->last_result_time = time;
@@ -212,9 +236,31 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   execution->is_complete_ = entry.missing == 0;
 }
 
+void Driver::finish(InFlight& entry) {
+  entry.missing = 0;
+  --unfinished_;
+  if (spec_.is_ordered) return;
+  ++progress_;
+  if (is_open()) connection_->memory->region().add_mark(Region::finished_mark(entry.index));
+}
+
+nb::object Driver::describe(const Received& failure) const {
+  const Slot::Envelope& envelope = failure.envelope;
+  if (!(envelope.flags & kWithoutBody)) return decode(failure);
+  return call(events_.attr("describe_loss"), nb::int_(envelope.failed_step),
+              nb::bool_(envelope.flags & kReplicaDied));
+}
+
 void Driver::retire() {
   const std::uint64_t before = retired_;
-  while (retired_ < submitted_ && in_flight(retired_).missing == 0) ++retired_;
+  if (submitted_ - retired_ > window_.size() && is_finished(retired_)) {
+    // Any number of executions may have overtaken the one that has just finished.
+    retired_ = submitted_;
+    for (const InFlight& entry : window_) {
+      if (entry.missing > 0) retired_ = std::min(retired_, entry.index);
+    }
+  }
+  while (retired_ < submitted_ && is_finished(retired_)) ++retired_;
   if (retired_ == before) return;
   ++progress_;
   show_oldest();
@@ -249,7 +295,7 @@ nb::dict Driver::bytes_sent() const {
   nb::dict edges;
   if (const std::shared_ptr<Connection> connection = connection_) {
     for (const Outbox& outbox : connection->inputs)
-      edges[nb::int_(outbox.ring_index())] = outbox.bytes_sent();
+      edges[nb::int_(outbox.edge())] = outbox.bytes_sent();
   }
   return edges;
 }
@@ -262,7 +308,7 @@ void Driver::keep_with(std::uint64_t index, nb::handle refs) {
 
 void Driver::report_unread_failures() {
   for (const Received& message : std::exchange(unread_failures_, {})) {
-    call(events_.attr("log_unretrieved"), nb::int_(message.envelope.execution), decode(message));
+    call(events_.attr("log_unretrieved"), nb::int_(message.envelope.execution), describe(message));
   }
 }
 

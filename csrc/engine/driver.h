@@ -16,7 +16,8 @@ struct DriverSpec {
   struct Input {
     nb::object selector;  // The key of an Argument, or None for `constant`.
     nb::object constant;
-    SPEC_FIELDS(selector, constant)
+    std::optional<bool> truth;  // As in StepSpec::Result.
+    SPEC_FIELDS(selector, constant, truth)
   };
 
   std::vector<Input> inputs;
@@ -26,9 +27,9 @@ struct DriverSpec {
   std::size_t sinks;                   // How many outputs and leaves report to the driver.
   std::vector<std::uint32_t> outputs;  // For each output, its place among the sinks.
   std::uint32_t window;
-  bool has_independent_outputs, stops_on_error;
+  bool is_ordered, has_independent_outputs, stops_on_error;
   SPEC_FIELDS(inputs, fewest_positional, too_many_positional, takes_other_keywords, sinks, outputs,
-              window, has_independent_outputs, stops_on_error)
+              window, is_ordered, has_independent_outputs, stops_on_error)
 };
 
 enum class Submission {
@@ -66,6 +67,9 @@ class Driver : public std::enable_shared_from_this<Driver> {
   // Somebody waits for this execution, and so for all earlier ones.
   void want(std::uint64_t index);
 
+  // While there is any pause, there is no room.
+  void add_pauses(int count) { pauses_ += count, wake(); }
+
   // Returns whether there was news.
   bool drain();
   // Waits until progress() differs from `seen`, and returns whether it does.
@@ -76,7 +80,14 @@ class Driver : public std::enable_shared_from_this<Driver> {
 
   // Changes whenever an output settles, room opens or the connection changes.
   std::uint64_t progress() const { return progress_; }
+  // The next execution's index is at least this. An unordered graph leaves some indexes out.
   std::uint64_t submitted() const { return submitted_; }
+  std::uint64_t executions() const { return executions_; }
+  std::uint64_t unfinished() const { return unfinished_; }
+  std::uint64_t cancelled() const { return cancelled_; }
+  bool is_finished(std::uint64_t index) {
+    return in_flight(index).index != index || in_flight(index).missing == 0;
+  }
   // Executions below this index have left every ring.
   std::uint64_t retired() const { return retired_; }
   std::uint64_t room() const;
@@ -91,18 +102,20 @@ class Driver : public std::enable_shared_from_this<Driver> {
   void keep_with(std::uint64_t index, nb::handle refs);
   void report_unread_failures();
   // With `stops_on_error`, the description of the first exception that arrived, or None.
-  nb::object first_failure() const { return first_failure_ ? decode(*first_failure_) : nb::none(); }
+  nb::object first_failure() const {
+    return first_failure_ ? describe(*first_failure_) : nb::none();
+  }
 
   Recorder& recorder() { return recorder_; }
   std::uint64_t failed() const { return failed_; }
   bool is_failed_or_over(std::uint64_t index) {
-    return index < retired_ || in_flight(index).has_failed;
+    return is_finished(index) || in_flight(index).has_failed;
   }
   Nanos latency(double share) const { return latencies_.percentile(share); }
   // From the session's first submit to its last result, or to now while an execution is in flight.
   Nanos time_in_use() const {
     if (!connection_ || !connection_->first_submit_time) return 0;
-    const bool is_idle = submitted_ == retired_ && connection_->last_result_time;
+    const bool is_idle = unfinished_ == 0 && connection_->last_result_time;
     return (is_idle ? connection_->last_result_time : now()) - connection_->first_submit_time;
   }
   nb::dict bytes_sent() const;
@@ -126,12 +139,16 @@ class Driver : public std::enable_shared_from_this<Driver> {
     std::size_t missing;
     bool has_failed;
     Nanos submit_time = 0;
+    std::uint64_t index = UINT64_MAX;
   };
 
   InFlight& in_flight(std::uint64_t index) { return window_[index & (window_.size() - 1)]; }
   bool takes_as_they_are(nb::tuple args, nb::dict kwargs) const;
   nb::object new_execution(bool is_barrier_if_dropped, std::size_t input_bytes);
   std::uint64_t admit(nb::handle execution, Nanos began);
+  std::uint64_t next_index();
+  void finish(InFlight& entry);
+  nb::object describe(const Received& failure) const;
   void show_oldest();
   void take_everything();
   void deliver(Received message, std::optional<std::size_t> sink);
@@ -145,12 +162,29 @@ class Driver : public std::enable_shared_from_this<Driver> {
   std::vector<InFlight> window_;
   std::uint64_t submitted_ = 0, retired_ = 0, fetched_ = 0, barrier_ = 0, progress_ = 0;
   std::uint64_t wanted_ = 0;
-  std::uint64_t failed_ = 0;
+  std::uint64_t executions_ = 0, unfinished_ = 0, failed_ = 0, cancelled_ = 0;
+  int pauses_ = 0;
   Histogram latencies_;
   Recorder recorder_;
   std::unordered_map<std::uint64_t, Execution*> holders_of_refs_;
   std::vector<Received> unread_failures_;
   std::optional<Received> first_failure_;
+};
+
+// Holds new executions back until it is ended or dropped, so that Ctrl-C cannot leave it in place.
+class Pause {
+ public:
+  explicit Pause(std::shared_ptr<Driver> driver) : driver_(std::move(driver)) {
+    driver_->add_pauses(1);
+  }
+  Pause(const Pause&) = delete;
+  ~Pause() { end(); }
+  void end() {
+    if (const auto driver = std::exchange(driver_, nullptr)) driver->add_pauses(-1);
+  }
+
+ private:
+  std::shared_ptr<Driver> driver_;
 };
 
 // One run of the graph, shared by the refs or futures of its outputs.
@@ -178,6 +212,12 @@ class Execution {
   // No value means that the coroutine has to suspend, or that the output failed.
   nb::object take_within_turn(int output);
 
+  // In an unordered graph, ends it with `error` and skips its calls. False if it is too late.
+  bool cancel(nb::handle error);
+  bool is_cancelled() const { return is_cancelled_; }
+  // Says that nobody wants one more of its outputs, and returns whether that was the last.
+  bool give_up_output();
+
   // For an output that is done. No value means that it failed.
   nb::object value(int output) const;
   // The exception that abandoned it, the description of a method's exception, or None.
@@ -200,7 +240,8 @@ class Execution {
   nb::object abandoned_with_;
   std::vector<nb::object> kept_refs_;
   std::vector<std::uint32_t> failed_steps_seen_;
-  bool is_complete_ = false;
+  std::size_t outputs_given_up_ = 0;
+  bool is_complete_ = false, is_cancelled_ = false;
   bool is_barrier_if_dropped_;
 };
 

@@ -34,7 +34,7 @@ Execution::Execution(std::shared_ptr<Driver> driver, bool is_barrier_if_dropped,
 
 Execution::~Execution() {
   if (!index_) return;
-  if (*index_ >= driver_->retired_) {
+  if (!driver_->is_finished(*index_)) {
     driver_->in_flight(*index_).execution = nullptr;
     if (is_barrier_if_dropped_) driver_->barrier_ = std::max(driver_->barrier_, *index_ + 1);
   }
@@ -43,7 +43,8 @@ Execution::~Execution() {
   report_if_unseen(*first_failure_);
   if (!driver_->spec_.has_independent_outputs) return;
   for (const auto& message : messages_) {
-    if (message && message->is_failure()) report_if_unseen(*message);
+    if (message && message->is_failure() && !(message->envelope.flags & kSkipped))
+      report_if_unseen(*message);
   }
 }
 
@@ -52,7 +53,7 @@ void Execution::report_if_unseen(const Received& message) {
   failed_steps_seen_.push_back(message.envelope.failed_step);
   const nb::error_scope error_in_flight;
   try {
-    call(driver_->events_.attr("log_unretrieved"), nb::int_(*index_), decode(message));
+    call(driver_->events_.attr("log_unretrieved"), nb::int_(*index_), driver_->describe(message));
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("logging an exception that nobody retrieved");
   }
@@ -119,6 +120,25 @@ nb::object Execution::take_within_turn(int output) {
   return is_done_within_turn(output) ? value(output) : nb::borrow(no_value);
 }
 
+bool Execution::cancel(nb::handle error) {
+  if (driver_->spec_.is_ordered || is_done(kAllOutputs) || !driver_->is_open()) return false;
+  abandoned_with_ = nb::borrow(error);
+  is_barrier_if_dropped_ = false, is_cancelled_ = true;
+  Driver::InFlight& entry = driver_->in_flight(index());
+  entry.execution = nullptr, entry.has_failed = true;
+  ++driver_->cancelled_, ++driver_->progress_;
+  driver_->connection_->memory->region().add_mark(Region::cancelled_mark(index()));
+  driver_->connection_->doorbells.ring_all();
+  return true;
+}
+
+bool Execution::give_up_output() {
+  std::size_t settled = 0;
+  for (std::size_t each = 0; each < driver_->spec_.outputs.size(); ++each)
+    settled += is_settled(each);
+  return ++outputs_given_up_ + settled >= driver_->spec_.outputs.size();
+}
+
 nb::object Execution::value(int output) const {
   const Received* message = message_for(deciding(output));
   if (!message || message->is_failure()) return nb::borrow(no_value);
@@ -137,7 +157,7 @@ nb::object Execution::failure(int output) {
   if (!std::ranges::count(failed_steps_seen_, message->envelope.failed_step)) {
     failed_steps_seen_.push_back(message->envelope.failed_step);
   }
-  return decode(*message);
+  return driver_->describe(*message);
 }
 
 }  // namespace asyncdag

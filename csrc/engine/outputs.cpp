@@ -9,59 +9,103 @@ namespace {
 // executions queued behind one that failed wait less, since they will probably fail too.
 constexpr Nanos kMemoryGrace = 500 * kMillisecond, kRepeatedMemoryGrace = 100 * kMillisecond;
 
+Register skipped() { return {nb::none(), kFailure | kSkipped}; }
+
+void encode_failure(const Outbox& outbox, const Register& failure, Encoded& encoded) {
+  if (!(failure.failure & kWithoutBody)) outbox.encode(failure.value, encoded);
+  encoded.flags |= failure.failure;
+  encoded.failed_step = failure.failed_step;
+}
+
 }  // namespace
 
-void Program::pack(StepOutput& output, nb::object result) {
-  const StepSpec& step = step_of(output);
+void Program::pack_batch(Call& call, nb::object result) {
+  const std::size_t count = std::ranges::count_if(call.outputs, &StepOutput::needs_call);
   try {
-    if (step.results.size() == 1) {
-      store(output, step.results[0], result);
-    } else {
-      if (!PyTuple_CheckExact(result.ptr()) || nb::len(result) != step.results.size()) {
-        result = call(events_.attr("split_returns"), nb::int_(step.id), result);
-      }
-      for (std::size_t i = 0; i < step.results.size(); ++i) {
-        store(output, step.results[i], PyTuple_GET_ITEM(result.ptr(), i));
-      }
+    if (!PyList_CheckExact(result.ptr()) || nb::len(result) != count) {
+      result = asyncdag::call(events_.attr("split_batch"), nb::int_(step_of(call.outputs[0]).id),
+                              result, nb::int_(count));
     }
-    if (step.leaf_outbox) store(output, {std::nullopt, step.leaf_outbox}, nb::none());
+  } catch (nb::python_error& error) {
+    for (StepOutput& output : call.outputs) {
+      if (output.needs_call) fail(output, error.value());
+    }
+    return;
+  }
+  // Encoding may run Python, which could change the list.
+  const nb::object rows = owned(PyList_AsTuple(result.ptr()));
+  std::size_t position = 0;
+  for (StepOutput& output : call.outputs) {
+    if (!output.needs_call) continue;
+    const nb::handle row = PyTuple_GET_ITEM(rows.ptr(), position++);
+    PyExceptionInstance_Check(row.ptr()) ? fail(output, row) : pack(output, nb::borrow(row));
+  }
+}
+
+void Program::pack(StepOutput& output, nb::object result) {
+  const Step& step = step_of(output);
+  try {
+    if (step.num_returns > 1 &&
+        !(PyTuple_CheckExact(result.ptr()) && nb::len(result) == step.num_returns)) {
+      result = call(events_.attr("split_returns"), nb::int_(step.id), result);
+    }
+    bool is_true = false;
+    for (const StepSpec::Result& where : step.results) {
+      const nb::handle value =
+          step.num_returns > 1 ? PyTuple_GET_ITEM(result.ptr(), where.index) : result.ptr();
+      if (!where.truth) {
+        store(output, where, {nb::borrow(value)});
+        continue;
+      }
+      // The result for true comes just before that for false, and both go by one answer.
+      if (*where.truth) is_true = static_cast<bool>(nb::bool_(value));
+      store(output, where, is_true == *where.truth ? Register{nb::none()} : skipped());
+    }
+    if (step.leaf_outbox) store(output, {.outbox = step.leaf_outbox}, {nb::none()});
   } catch (nb::python_error& error) {
     fail(output, error.value());
   }
 }
 
-void Program::store(StepOutput& output, const StepSpec::Result& where, nb::handle value) {
-  if (where.target) registers_[*where.target] = {nb::borrow(value), std::nullopt};
+void Program::store(StepOutput& output, const StepSpec::Result& where, Register value) {
+  if (where.target) output.frame->registers[*where.target] = value;
   if (!where.outbox) return;
-  StepOutput::Outgoing& outgoing =
-      output.outgoing.emplace_back(StepOutput::Outgoing{&outboxes_[*where.outbox], {}});
-  Encoded& encoded = outgoing.encoded;
+  Outbox& outbox = outboxes_[*where.outbox];
+  Encoded& encoded = output.outgoing.emplace_back(StepOutput::Outgoing{&outbox, {}}).encoded;
   static const PyTypeObject* encoded_type =
       reinterpret_cast<PyTypeObject*>(nb::type<Encoded>().ptr());
-  if (Py_TYPE(value.ptr()) == encoded_type) {
+  if (value.failure) {
+    encode_failure(outbox, value, encoded);
+  } else if (Py_TYPE(value.value.ptr()) == encoded_type) {
     // The step has encoded the value itself.
-    encoded = std::move(*nb::inst_ptr<Encoded>(value));
-    return;
-  }
-  outgoing.outbox->encode(value, encoded);
-  if (&output == &output_ && encoded.stream.size() > Slot::kBodyBytes && encoded.buffers.empty()) {
-    freed_later_.push_back(nb::borrow(value));
+    encoded = std::move(*nb::inst_ptr<Encoded>(value.value));
+  } else {
+    outbox.encode(value.value, encoded);
+    const bool is_executors = &output == call_.outputs.data();
+    if (is_executors && encoded.stream.size() > Slot::kBodyBytes && encoded.buffers.empty())
+      freed_later_.push_back(value.value);
   }
 }
 
 void Program::fail(StepOutput& output, nb::handle error) {
-  const StepSpec& step = step_of(output);
+  const Step& step = step_of(output);
   output.outgoing.clear();
-  const Register failure{call(events_.attr("describe"), nb::int_(step.id), error), step.id};
+  output.needs_call = false;
+  if (is_cancelled(output.execution) && !PyErr_GivenExceptionMatches(error.ptr(), PyExc_SystemExit))
+    return skip(output);
+  const Register failure{call(events_.attr("describe"), nb::int_(step.id), error), kFailure,
+                         step.id};
   if (is_over(output.execution)) return;
   if (stops_on_error_) memory_->region().limit_runs(output.execution);
   // The alarm lets the driver fail the execution without waiting for its slow branches. One for
   // each execution is all that its ring has room for.
-  if (stops_on_error_ || (!step.reaches_driver && output.execution >= alarms_from_)) {
-    alarms_from_ = output.execution + 1;
-    Encoded encoded = encode_failure(failure);
-    if (alarm_.prepare(encoded, Priority::kError, output.execution))
-      alarm_.publish(encoded, output.execution);
+  std::uint64_t& alarmed = alarmed_[memory_->region().place_of(output.execution)];
+  if (!alarm_.empty() && (stops_on_error_ || !step.reaches_driver) &&
+      std::exchange(alarmed, output.execution + 1) != output.execution + 1) {
+    Encoded encoded;
+    encode_failure(alarm_[0], failure, encoded);
+    if (alarm_[0].prepare(encoded, Priority::kError, output.execution))
+      alarm_[0].publish(encoded, output.execution);
   }
   if (stops_on_error_) {
     call(events_.attr("stopped"), nb::int_(output.execution));
@@ -71,31 +115,28 @@ void Program::fail(StepOutput& output, nb::handle error) {
 }
 
 void Program::pass_on(StepOutput& output, Register failure) {
-  const StepSpec& step = step_of(output);
-  const auto send_to = [&](std::optional<std::uint32_t> outbox) {
-    if (outbox) output.outgoing.push_back({&outboxes_[*outbox], encode_failure(failure)});
-  };
-  for (const StepSpec::Result& where : step.results) {
-    if (where.target) registers_[*where.target] = failure;
-    send_to(where.outbox);
-  }
-  send_to(step.leaf_outbox);
+  output.needs_call = false;
+  for (const StepSpec::Result& where : step_of(output).results) store(output, where, failure);
+  store(output, {.outbox = step_of(output).leaf_outbox}, failure);
 }
 
-Encoded Program::encode_failure(const Register& failure) {
-  Encoded encoded;
-  alarm_.encode(failure.value, encoded);
-  encoded.flags |= kFailure;
-  encoded.failed_step = *failure.failed_step;
-  return encoded;
+void Program::skip(StepOutput& output) {
+  ++step_of(output).skips;
+  if (recorder_.is_on()) record(output, SpanKind::kSkip, now(), now());
+  pass_on(output, skipped());
 }
 
 bool Program::prepare(StepOutput& output) {
   for (auto& [outbox, encoded] : output.outgoing) {
     const Priority priority = encoded.flags & kFailure ? Priority::kError : Priority::kSpare;
     if (outbox->prepare(encoded, priority, output.execution)) continue;
-    const bool is_oldest = output.execution <= memory_->region().oldest_execution().load();
-    if (!is_oldest || !outbox->prepare(encoded, Priority::kOldest, output.execution)) return false;
+    if (output.execution <= memory_->region().oldest_execution().load()) {
+      if (outbox->prepare(encoded, Priority::kOldest, output.execution)) continue;
+    } else if (!is_ordered_) {
+      // The oldest execution may take an hour, so the others cannot wait until they are the oldest.
+      if (outbox->prepare(encoded, Priority::kOldest, kNewestExecution)) continue;
+    }
+    return false;
   }
   return true;
 }
@@ -112,7 +153,7 @@ void Program::capture(StepOutput& output) {
     // Copying from a GPU is where its earlier errors show.
     return fail(output, error.value());
   }
-  if (&output == &output_) show(Activity::kAwaitingMemory);
+  if (&output == call_.outputs.data()) show(Activity::kAwaitingMemory);
   call(events_.attr("short_of_memory"));
 }
 
@@ -121,6 +162,7 @@ bool Program::has_given_up(StepOutput& output) {
   std::int64_t needed = 0;
   for (const StepOutput::Outgoing& outgoing : output.outgoing) needed += outgoing.encoded.size();
   if (needed <= memory_->arena().limit()) {
+    if (is_cancelled(output.execution)) return output.outgoing.clear(), skip(output), true;
     if (output.execution > memory_->region().oldest_execution().load()) return false;
     if (!output.starving_since) output.starving_since = now();
     const bool is_repeated = output.starving_since - gave_up_at_ < kRepeatedMemoryGrace;
@@ -142,13 +184,45 @@ bool Program::send(StepOutput& output) {
   if (has_failed && !prepare(output)) return false;
   for (auto& [outbox, encoded] : output.outgoing) {
     if (encoded.refs) {
-      const nb::int_ execution(output.execution), edge(outbox->ring_index());
+      const nb::int_ execution(output.execution), edge(outbox->edge());
       call(events_.attr("hold_refs"), execution, edge, encoded.refs);
     }
     if (!memory_->has_left()) outbox->publish(encoded, output.execution);
   }
   output.outgoing.clear();
+  on_sent(output);
   return true;
+}
+
+bool Program::may_send(const StepOutput& output) {
+  return !is_over(output.execution) &&
+         (!is_ordered_ || output.execution == step_of(output).next_to_send);
+}
+
+void Program::send_or_park(Call& call) {
+  for (StepOutput& output : call.outputs) {
+    const bool is_its_turn = may_send(output);
+    if (is_its_turn && send(output)) continue;
+    if (!is_its_turn) on_handed_over(output);
+    const Job job(output.execution, output.step_index);
+    parked_.emplace(job, std::move(output));
+  }
+}
+
+bool Program::flush() {
+  bool has_memory = true;
+  for (auto each = parked_.begin(); each != parked_.end();) {
+    if (!may_send(each->second)) {
+      ++each;
+      continue;
+    }
+    // Sending may run Python, and other threads may then park or flush too.
+    auto entry = parked_.extract(each);
+    const Job job = entry.key();
+    if (!send(entry.mapped())) parked_.insert(std::move(entry)), has_memory = false;
+    each = parked_.upper_bound(job);
+  }
+  return has_memory;
 }
 
 }  // namespace asyncdag

@@ -1,10 +1,12 @@
-// Runs one actor's part of a graph: its steps in order, once for each execution.
+// Runs one actor's part of a graph.
 //
 // A program never waits for a channel. It says that it is stuck and its executor waits on the
-// doorbell, so one thread or one event loop can serve any number of graphs.
+// doorbell, so one thread or one event loop can serve any number of graphs. order.cpp picks the
+// next call, calls.cpp makes it, and outputs.cpp sends what it returns.
 #pragma once
 
 #include <optional>
+#include <queue>
 
 #include "core/measures.h"
 #include "engine/actor_lock.h"
@@ -12,7 +14,7 @@
 
 namespace asyncdag {
 
-// Values live in numbered registers; constants are loaded into theirs once.
+// Values live in numbered registers, of which the first hold the constants.
 struct StepSpec {
   struct Receive {
     std::uint32_t inbox, target;
@@ -21,33 +23,55 @@ struct StepSpec {
     SPEC_FIELDS(inbox, target, is_last_reader, stays_encoded)
   };
   struct Result {
+    std::uint32_t index;
+    // If set, the result is None if the value's truth is this, and is otherwise skipped.
+    std::optional<bool> truth;
     std::optional<std::uint32_t> target, outbox;
-    SPEC_FIELDS(target, outbox)
+    SPEC_FIELDS(index, truth, target, outbox)
   };
 
-  std::uint32_t id;
+  std::uint32_t id, num_returns;
   nb::object function, keyword_names;
   std::vector<Receive> receives;
-  std::vector<std::uint32_t> arguments;
-  std::vector<std::uint32_t> last_uses;
+  // All the registers that must be filled first, those that are passed, and those cleared
+  // afterwards.
+  std::vector<std::uint32_t> reads, arguments, last_uses;
   std::vector<Result> results;
   std::optional<std::uint32_t> leaf_outbox;
-  bool reaches_driver;
+  bool reaches_driver, is_batched;
   // A step that reads what the previous one returned may keep its lock, with no gap between.
   bool takes_lock, leaves_lock_held;
-  SPEC_FIELDS(id, function, keyword_names, receives, arguments, last_uses, results, leaf_outbox,
-              reaches_driver, takes_lock, leaves_lock_held)
+  SPEC_FIELDS(id, num_returns, function, keyword_names, receives, reads, arguments, last_uses,
+              results, leaf_outbox, reaches_driver, is_batched, takes_lock, leaves_lock_held)
 };
 
 struct ProgramSpec {
   std::vector<StepSpec> steps;
-  std::vector<nb::object> registers;
+  std::vector<nb::object> constants;
+  std::uint32_t registers;
   std::vector<std::uint32_t> inboxes;
   std::vector<OutboxSpec> outboxes;
-  OutboxSpec alarm;
-  bool stops_on_error;
-  nb::object deferred_types;  // A tuple of the classes whose instances stand for a later result.
-  SPEC_FIELDS(steps, registers, inboxes, outboxes, alarm, stops_on_error, deferred_types)
+  std::vector<OutboxSpec> alarm;  // Empty for a replica, whose router raises the alarm.
+  bool is_ordered, stops_on_error;
+  // Tuples of the classes whose instances stand for a later result, and for a call yet to be made.
+  nb::object deferred_types, pending_types;
+  SPEC_FIELDS(steps, constants, registers, inboxes, outboxes, alarm, is_ordered, stops_on_error,
+              deferred_types, pending_types)
+};
+
+struct Register {
+  nb::object value;           // With kFailure, the description of the exception.
+  std::uint16_t failure = 0;  // The flags that say why there is no value.
+  std::uint32_t failed_step = 0;
+};
+
+// What this actor holds of one execution. An ordered program uses a single one for all.
+struct Frame {
+  std::uint64_t execution = 0;
+  std::vector<Register> registers;
+  std::vector<std::optional<Received>> messages;  // By inbox.
+  std::vector<std::uint32_t> missing;  // For each step, the reads that are not there yet.
+  std::size_t steps_left = 0;
 };
 
 // All that one step sends for one execution.
@@ -57,48 +81,62 @@ struct StepOutput {
     Encoded encoded;
   };
 
-  StepOutput() = default;
+  StepOutput(std::size_t step, Frame& frame)
+      : step_index(step), execution(frame.execution), frame(&frame) {}
   StepOutput(StepOutput&&) = default;
+  StepOutput& operator=(StepOutput&&) = default;
 
-  std::size_t step_index = 0;
-  std::uint64_t execution = 0;
+  std::size_t step_index;
+  std::uint64_t execution;
+  Frame* frame;
   std::vector<Outgoing> outgoing;
+  bool needs_call = true;  // False once an input has failed or been skipped.
   Nanos starving_since = 0;
+};
+
+// One call of a method, for one execution or for a batch.
+struct Call {
+  Call() = default;
+  Call(Call&&) = default;
+
+  std::vector<StepOutput> outputs;
+  bool is_in_method = false;
+  Nanos began = 0;
 };
 
 class Program {
  public:
   enum class State { kRan, kStuck, kShortOfMemory, kSuspended, kOver };
 
-  // `events` is a ProgramEvents (ray_asyncdag/actor/events.py). With `lock` null, steps
-  // take no lock.
+  // `events` is a ProgramEvents (ray_asyncdag/actor/events.py). With `lock` null, steps take no
+  // lock.
   Program(std::shared_ptr<Memory> memory, const Eventfds& eventfds, ProgramSpec spec,
-          std::uint64_t first_execution, std::shared_ptr<ActorLock> lock, bool can_suspend,
-          nb::object events);
+          std::uint64_t first_execution, std::shared_ptr<ActorLock> lock, nb::object events);
   Program(const Program&) = delete;
 
-  // Runs steps until one cannot run or the execution is complete.
+  // Runs until nothing can run, or until other programs should have a turn. After kSuspended, only
+  // the end of a call that was handed over can help.
   State advance();
 
-  // After kSuspended: await the method's coroutine, and report how it ended.
-  nb::object take_coroutine() { return std::exchange(coroutine_, nb::object()); }
-  void resume(nb::object value);
-  void resume_with_error(nb::handle error);
+  // HAND-OVER: a coroutine, a call for another thread and a deferred result all go to
+  // `events.finish` with their Call. Any thread may then end it. False from begin() means that it
+  // need not run.
+  bool begin(Call& call);
+  void finish(Call& call, nb::object value);
+  void finish_with_error(Call& call, nb::handle error);
+  bool is_cancelled(const Call& call) const;
+  // Sends the outputs that had to wait. False means that memory is still short; call again.
+  bool flush();
 
-  // DEFERRAL: a deferred result, and any later one of its step, goes to `events.defer` as a
-  // StepOutput. Another thread fills that if need be, and delivers each step's in order.
-  void fill(StepOutput& output, nb::object value);
-  void fill_with_error(StepOutput& output, nb::handle error);
-  // False means that memory is short; call again.
-  bool deliver(StepOutput& output);
-
-  bool is_over() const { return is_over(output_.execution); }
-  bool is_in_method() const { return phase_ == Phase::kInMethod; }
+  // Ends the program, although the graph goes on.
+  void stop() { is_stopped_ = true, interrupt(); }
+  bool is_over() const { return is_over(next_execution_); }
+  bool is_in_method() const { return call_.is_in_method; }
+  bool has_calls_elsewhere() const { return methods_elsewhere_ > 0; }
   const Doorbell& bell() const { return bell_; }
 
   Recorder& recorder() { return recorder_; }
-  void record_finishing(const StepOutput& output, Nanos began);
-  // Calls and busy time by step, and bytes by ring.
+  // By step: calls, busy time, skips, and the executions that are ready or running. By edge: bytes.
   nb::tuple counts() const;
 
   // Makes the executor look at its list of programs again.
@@ -106,81 +144,113 @@ class Program {
   bool take_interrupt() { return std::exchange(is_interrupted_, false); }
 
  private:
-  enum class Phase { kGathering, kInMethod, kSending, kAwaitingDeferred };
-  struct Register {
-    nb::object value;  // If `failed_step` is set, the description of its exception.
-    std::optional<std::uint32_t> failed_step;
+  struct Step : StepSpec {
+    BusyTime busy;
+    std::uint64_t skips = 0, unfinished = 0;
+    std::uint64_t next_to_send = 0;  // Only in an ordered program.
+    Nanos last_finish = 0;
+    bool is_read_here = false;
   };
-  struct Input {
-    Inbox inbox;
-    std::optional<Received> message;
-  };
+  // An execution and a step.
+  using Job = std::pair<std::uint64_t, std::size_t>;
   struct Unlock {
     void operator()(ActorLock* lock) const { lock->release(); }
   };
   using HeldLock = std::unique_ptr<ActorLock, Unlock>;
 
-  // Running a step: program.cpp.
-  const StepSpec& step() const { return step_of(output_); }
-  const StepSpec& step_of(const StepOutput& output) const { return steps_[output.step_index]; }
+  // program.cpp
   bool is_over(std::uint64_t execution) const;
-  void show(Activity activity);
-  // Ends a span where the last one ended.
-  void mark(SpanKind kind) {
-    if (recorder_.is_on() || span_listener_) record(kind);
+  bool is_cancelled(std::uint64_t execution) const {
+    return memory_->region().is_cancelled(execution);
   }
+  Step& step_of(const StepOutput& output) { return steps_[output.step_index]; }
+  void show(Activity activity);
+  // Ends a span of the executor's own work where the last one ended.
+  void mark(SpanKind kind) {
+    if (is_timed()) record(kind);
+  }
+  bool is_timed() const { return recorder_.is_on() || span_listener_; }
   void record(SpanKind kind);
-  void end_call();
-  bool gather();
-  void switch_to_graph();
-  void run_step(HeldLock& held);
-  const Register* load_arguments();
-  PyObject* call_method();
-  void drop_arguments();
-  bool is_deferred(nb::handle result) const;
-  void defer(nb::handle result);
-  void finish_step();
+  void record(const StepOutput& output, SpanKind kind, Nanos begin, Nanos end);
 
-  // Sending its results: outputs.cpp.
+  // order.cpp
+  bool pick_in_order();
+  bool pick_ready();
+  void choose(std::size_t step, Frame& frame);
+  Frame& frame_of(std::uint64_t execution);
+  void on_filled(Frame& frame, std::uint32_t target);
+  void on_handed_over(const StepOutput& output);
+  void on_sent(const StepOutput& output);
+  void move_on();
+
+  // calls.cpp
+  void make_call(HeldLock& held);
+  void load_arguments(StepOutput& output);
+  nb::object call_method(Step& step);
+  void drop_arguments(const StepOutput& output);
+  void end_method(Call& call);
+  bool take_result(Call& call, nb::object result);
+  void take_error(Call& call, nb::handle error);
+  void hand_over(Call& call, nb::handle result);
+
+  // outputs.cpp
+  void pack_batch(Call& call, nb::object result);
   void pack(StepOutput& output, nb::object result);
-  void store(StepOutput& output, const StepSpec::Result& where, nb::handle value);
+  void store(StepOutput& output, const StepSpec::Result& where, Register value);
   void fail(StepOutput& output, nb::handle error);
   void pass_on(StepOutput& output, Register failure);
-  Encoded encode_failure(const Register& failure);
+  void skip(StepOutput& output);
   bool prepare(StepOutput& output);
   void capture(StepOutput& output);
   bool has_given_up(StepOutput& output);
+  bool may_send(const StepOutput& output);
   bool send(StepOutput& output);
+  void send_or_park(Call& call);
 
   std::shared_ptr<Memory> memory_;
   Doorbells doorbells_;
   Doorbell bell_;
-  std::vector<StepSpec> steps_;
-  std::vector<Register> registers_;
-  std::vector<Input> inputs_;
-  std::vector<Outbox> outboxes_;
-  Outbox alarm_;
+  std::vector<Step> steps_;
+  std::vector<Inbox> inboxes_;
+  std::vector<Outbox> outboxes_, alarm_;
   std::shared_ptr<ActorLock> lock_;
-  nb::object events_, coroutine_, deferred_types_;
-  const bool stops_on_error_, can_suspend_;
+  nb::object events_, deferred_types_, pending_types_;
+  const bool is_ordered_, stops_on_error_;
+  const std::size_t constants_;
   const std::uint64_t number_;
 
-  // The current step's. It also says which step and execution that is.
-  StepOutput output_;
-  Phase phase_ = Phase::kGathering;
+  // The ordered policy runs this step of this execution next, in this frame.
+  std::uint64_t next_execution_;
+  std::size_t next_step_ = 0;
+  bool is_next_under_way_ = false;
+  Frame only_frame_;
+
+  // The unordered policy runs the oldest of what is ready. `only_frame_` is the pattern for others.
+  tsl::robin_map<std::uint64_t, std::unique_ptr<Frame>> frames_;
+  std::vector<std::unique_ptr<Frame>> spare_frames_;
+  std::vector<std::uint32_t> inbox_targets_;
+  std::vector<std::vector<std::size_t>> readers_;  // For each register, the steps that read it.
+  std::priority_queue<Job, std::vector<Job>, std::greater<>> ready_;
+  // A router has chosen each batch, and its executions become ready one after another.
+  std::deque<Frame*> batched_;
+  std::size_t whole_batches_ = 0;
+  std::uint64_t cancellations_seen_ = 0;
+
+  Call call_;  // The executor's own.
   std::vector<PyObject*> arguments_;
   // Values of many objects and no blocks. Freeing them takes long, so it waits until after the
   // send.
   std::vector<nb::object> freed_later_;
-  std::vector<std::size_t> undelivered_;  // For each step, the outputs that were handed over.
-  std::uint64_t alarms_from_ = 0;
+  // Outputs that wait for memory, or in an ordered program for their step's earlier ones.
+  std::map<Job, StepOutput> parked_;
+  std::size_t handed_over_ = 0, methods_elsewhere_ = 0;
+  std::vector<std::uint64_t> alarmed_;  // By place, one more than the execution.
   Nanos gave_up_at_ = 0;
-  bool is_interrupted_ = false;
+  bool is_interrupted_ = false, is_stopped_ = false;
 
-  std::vector<BusyTime> busy_;
   Recorder recorder_;
   nb::object span_listener_;
-  Nanos call_began_ = 0, last_mark_ = 0;
+  Nanos last_mark_ = 0;
 };
 
 }  // namespace asyncdag

@@ -45,3 +45,8 @@ def has_lost_its_process(handle: Handle) -> bool:
 
 def is_dead(handle: Handle) -> bool:
     return bool(private(handle, "_get_local_state")() == _DEAD)
+
+
+def parts_of(method: Any) -> tuple[Handle, str, Any]:
+    """For `actor.method`: the actor, the method's name, and its `num_returns`."""
+    return private(method, "_actor"), private(method, "_method_name"), method._num_returns

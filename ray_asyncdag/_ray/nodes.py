@@ -5,11 +5,11 @@ An InputNode answers any unknown attribute with a new selector, so state is read
 
 from typing import Any
 
-from ray.dag import ClassMethodNode, DAGNode
+from ray.dag import ClassMethodNode, DAGNode, class_node
 from ray.dag import InputNode as InputNode
 from ray.dag import MultiOutputNode as MultiOutputNode
 
-from ray_asyncdag._ray import private
+from ray_asyncdag._ray import actors, private
 
 _OUTPUT_MARK = "is_cgraph_output_node"
 
@@ -50,3 +50,46 @@ def is_compiled_output(node: DAGNode) -> bool:
 
 def mark_compiled_output(node: DAGNode) -> None:
     vars(node)[_OUTPUT_MARK] = True
+
+
+class Router:
+    """Stands where a method's node has its actor, in a node of `stage` or `when`."""
+
+    _ray_dag_bind_index = 0
+
+    def __init__(self, stage: Any) -> None:
+        """`stage` is None for a `when`."""
+        self.stage = stage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Ray pickles a node's parts only in order to find other nodes in them.
+        return Router, (None,)
+
+
+class _RoutedNode(ClassMethodNode):
+    def _get_actor_handle(self) -> Any:
+        return self._parent_class_node
+
+
+def routed_node(router: Router, name: str, args: Any, kwargs: Any, num_returns: int = 1) -> Any:
+    """Like `bind`, it gives a tuple of nodes if there are several results."""
+    make: Any = _RoutedNode
+    place = {class_node.PARENT_CLASS_NODE_KEY: router, class_node.BIND_INDEX_KEY: 0}
+    call = make(name, args, kwargs, {"num_returns": num_returns}, place)
+    if num_returns == 1:
+        return call
+    place = {**place, class_node.IS_CLASS_METHOD_OUTPUT_KEY: True}
+    return tuple(make(name, (call, index), {}, {}, place) for index in range(num_returns))
+
+
+def router_of(node: DAGNode) -> Router | None:
+    return actor_of(node) if isinstance(node, _RoutedNode) else None
+
+
+def is_choice(node: Any) -> bool:
+    return isinstance(node, _RoutedNode) and actor_of(node).stage is None
+
+
+def identity_of(actor: Any) -> str:
+    """The same for all handles of one actor."""
+    return f"router-{id(actor)}" if isinstance(actor, Router) else actors.actor_id(actor)

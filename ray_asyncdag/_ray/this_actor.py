@@ -30,6 +30,10 @@ def is_async() -> bool:
     return bool(private(global_worker(), "core_worker.current_actor_is_asyncio")())
 
 
+def max_concurrency() -> int:
+    return int(private(global_worker(), "core_worker.current_actor_max_concurrency")())
+
+
 def event_loop(instance: object, method_name: str) -> asyncio.AbstractEventLoop:
     """The loop on which an async actor runs this method."""
     kind = type(instance)

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 
 def survey(instance: object, wants_gpu: bool) -> Location:
-    return Location(shared_memory.host_key(), *(own_gpu.survey() if wants_gpu else ()))
+    gpu = own_gpu.survey() if wants_gpu else (None, None, None)
+    return Location(shared_memory.host_key(), *gpu, executor().concurrency)
 
 
 def join(instance: object, request: JoinRequest, plan: ActorPlan) -> dict[int, Any]:
@@ -50,9 +51,9 @@ def join(instance: object, request: JoinRequest, plan: ActorPlan) -> dict[int, A
         def function_for(step: Step) -> Callable[..., Any]:
             if step.action is not None and steps is not None:
                 return steps.function_for(step)
-            return executor().method(instance, step.method)
+            return executor().method(instance, step.method, plan.is_ordered)
 
-        spec = lower(plan, function_for, request.stops_on_error)
+        spec = lower(plan, function_for, request.stops_on_error, executor().pending_types)
         session = sessions[request.session_id] = ActorSession(request, plan, spec, groups)
         unless_joined.callback(session.end)
         if steps is not None:

@@ -22,6 +22,11 @@ class Deferred:
         if self._device is not None:
             self._cuda.set_device(self._device)
 
+    def run(self) -> Any:
+        assert callable(self.work)
+        self.select_device()
+        return self.context.run(self.work)
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "The value of defer() must be the whole result of a method in a compiled graph. "

@@ -10,6 +10,7 @@ from ray_asyncdag._ray import this_actor
 from ray_asyncdag.actor import profilers
 from ray_asyncdag.actor.finishers import Finishers
 from ray_asyncdag.actor.tensors import in_transit
+from ray_asyncdag.base.batches import rows_of
 from ray_asyncdag.codec import loans
 from ray_asyncdag.errors import GraphMemoryError, TransferError
 from ray_asyncdag.protocol import failures
@@ -31,8 +32,8 @@ class ProgramEvents:
         self._control = control
         self.crash_reason = ""
         self.span_listener = profilers.span_listener(this_actor.instance(), plan.steps)
-        self.finishers = Finishers(on_quiet, self.crash)
-        self.defer = self.finishers.add
+        self.finishers = Finishers(plan.is_ordered, on_quiet, self.crash)
+        self.finish, self.cancel_calls = self.finishers.add, self.finishers.cancel_calls
         self._held_refs: list[HeldRefs] = []
         self._refs_lock = threading.Lock()
 
@@ -57,6 +58,9 @@ class ProgramEvents:
             f"{self._name_of(step)} has num_returns={expected}, but returned {got}. "
             f"Return a tuple of {expected} values."
         )
+
+    def split_batch(self, step: int, result: Any, count: int) -> list[Any]:
+        return rows_of(self._name_of(step), result, count)
 
     def describe(self, step: int, error: BaseException) -> failures.Report | None:
         if this_actor.is_exit_request(error):

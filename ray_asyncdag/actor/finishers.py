@@ -1,109 +1,177 @@
-"""Finishes deferred results, and sends each step's in execution order.
-
-Each step that defers has a thread of its own, so one step's slow result holds up no other's.
-"""
+"""Ends the calls that a program hands over: coroutines, threaded calls and deferred results."""
 
 import asyncio
 import concurrent.futures
+import contextlib
+import contextvars
 import functools
-import queue
-import time
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ray_asyncdag import _native
-from ray_asyncdag.actor import thread_settings
+from ray_asyncdag._native import MEMORY_RETRY_SECONDS, Call, Program
 from ray_asyncdag.actor.deferral import Deferred
+from ray_asyncdag.actor.executors.current import executor
+from ray_asyncdag.actor.executors.loop import LoopExecutor
+from ray_asyncdag.actor.executors.thread import ThreadedCall
+from ray_asyncdag.actor.threads import Threads
 from ray_asyncdag.base.background import (
     BackgroundLoop,
     Tasks,
+    call_on,
     cancel_all,
     running_loop,
-    start_thread,
+    supervisor,
 )
 
 DEFERRED_TYPES = (Deferred, concurrent.futures.Future)
 
-_coroutine_runner = BackgroundLoop("ray_asyncdag-deferred")
+# No window is larger, so no deferred result has to wait for a thread.
+_MOST_THREADS = 4096
 
-Work = Callable[[], Any]
+_coroutine_runner = BackgroundLoop("ray_asyncdag-deferred")
 
 
 class Finishers:
-    def __init__(self, on_quiet: Callable[[], None], on_crash: Callable[[str], None]) -> None:
-        self.program: _native.Program | None = None
-        self._on_quiet, self._on_crash = on_quiet, on_crash
-        self._queues: dict[
-            int, queue.SimpleQueue[tuple[_native.StepOutput, Work | None] | None]
-        ] = {}
-        self._running: set[int] = set()
+    def __init__(
+        self, is_ordered: bool, on_quiet: Callable[[], None], on_crash: Callable[[str], None]
+    ) -> None:
+        self.program: Program | None = None
+        self._is_ordered, self._on_quiet, self._on_crash = is_ordered, on_quiet, on_crash
+        self._threads: dict[object, Threads] = {}
+        # The user's code that teardown waits for.
+        self._running: set[Call] = set()
+        self._cancellable: dict[Call, asyncio.Task[Any]] = {}
+        self._tasks = Tasks()
         self._closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._closed.set_running_or_notify_cancel()
-        self._tasks = Tasks()
         self._coroutine_loop: asyncio.AbstractEventLoop | None = None
+        self._is_retrying = False
 
     @property
     def is_running(self) -> bool:
         return bool(self._running)
 
-    def add(self, step: int, output: _native.StepOutput, result: Any) -> None:
-        """Called where the method ran. `result` is None if the output only has to wait its turn."""
-        work: Work | None = None
-        if isinstance(result, concurrent.futures.Future):
-            work = functools.partial(self._wait_for, result)
-        elif result is not None and callable(result.work):
-            work = functools.partial(self._call, step, result)
-        elif result is not None:
-            work = functools.partial(self._wait_for, self._start_coroutine(result))
-        if step not in self._queues:
-            self._queues[step] = queue.SimpleQueue()
-            arguments = self._queues[step], thread_settings.capture()
-            start_thread("finisher", self._serve, *arguments)
-        self._queues[step].put(None if self._closed.done() else (output, work))
+    def add(self, step: int, call: Call, result: Any) -> None:
+        """Called where the method ran."""
+        if inspect.iscoroutine(result):
+            self._tasks.start(self._await_method(call, result))
+        elif isinstance(result, ThreadedCall):
+            job = functools.partial(self._run, call, result.work, result.slots)
+            context = contextvars.copy_context()
+            self._threads_for("methods", result.concurrency).put(lambda: context.run(job))
+        elif isinstance(result, concurrent.futures.Future):
+            # Whoever settles it may be on a thread that must not be held up, such as one of Ray's.
+            threads, job = (
+                self._threads_for("any"),
+                functools.partial(self._run, call, result.result),
+            )
+            result.add_done_callback(lambda _: threads.put(job))
+        elif callable(result.work):
+            # In an ordered graph, one step's functions run one after another.
+            threads = self._threads_for(step, 1) if self._is_ordered else self._threads_for("any")
+            threads.put(functools.partial(self._run, call, result.run))
+        else:
+            coroutine = self._await_deferred(call, result)
+            self._loop().call_soon_threadsafe(self._tasks.start, coroutine, context=result.context)
+
+    def cancel_calls(self) -> None:
+        for call, task in list(self._cancellable.items()):
+            if (program := self.program) and program.is_cancelled(call):
+                self._cancellable.pop(call, None)
+                call_on(task.get_loop(), task.cancel)
 
     def close(self) -> None:
         """Drops the work that has not begun."""
         self.program = None
+        if self._closed.done():
+            return
         self._closed.set_result(None)
         if not self._running:
             self._on_quiet = lambda: None
         self._on_crash = lambda _: None
-        for waiting in list(self._queues.values()):
-            waiting.put(None)
+        for threads in list(self._threads.values()):
+            threads.close()
 
-    def _call(self, step: int, deferred: Any) -> Any:
-        self._running.add(step)
+    def _threads_for(self, purpose: object, most: int = _MOST_THREADS) -> Threads:
+        if purpose not in self._threads:
+            self._threads.setdefault(purpose, Threads(most))
+        if self._closed.done():
+            self._threads[purpose].close()
+        return self._threads[purpose]
+
+    @contextlib.contextmanager
+    def _ending(
+        self, call: Call, holds_up_teardown: bool = True
+    ) -> Iterator[Callable[[Any], None]]:
+        """Gives the function that takes the call's value. An exception takes that value's place."""
+        if holds_up_teardown:
+            self._running.add(call)
         try:
-            deferred.select_device()
-            return deferred.context.run(deferred.work)
+            yield functools.partial(self._end, call, False)
+        except BaseException as error:
+            self._end(call, True, error)
         finally:
-            self._running.discard(step)
+            self._running.discard(call)
+            self._cancellable.pop(call, None)
             if self._closed.done():
                 self._on_quiet()
 
-    def _wait_for(self, future: "concurrent.futures.Future[Any]") -> Any:
-        # wait() would never notice a future that was cancelled with no executor to announce it.
-        relay: concurrent.futures.Future[None] = concurrent.futures.Future()
-        future.add_done_callback(lambda _: relay.set_result(None))
-        concurrent.futures.wait([relay, self._closed], return_when="FIRST_COMPLETED")
-        return future.result(0)
+    def _begin(self, call: Call) -> None:
+        if (program := self.program) is None or not program.begin(call):
+            raise asyncio.CancelledError
 
-    def _start_coroutine(self, deferred: Deferred) -> "concurrent.futures.Future[Any]":
-        """On the actor's own loop if it has one."""
-        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    def _run(self, call: Call, work: Callable[[], Any], slots: Any = None) -> None:
+        with slots or contextlib.nullcontext(), self._ending(call) as end:
+            self._begin(call)
+            end(work())
 
-        async def run(coroutine: Any) -> None:
-            try:
-                deferred.select_device()
-                outcome.set_result(await coroutine)
-            except BaseException as error:
-                outcome.set_exception(error)
+    async def _await_method(self, call: Call, coroutine: Any) -> None:
+        """The result is copied before anything else on the loop can change it."""
+        loop_executor = executor()
+        assert isinstance(loop_executor, LoopExecutor)
+        with contextlib.closing(coroutine), self._ending(call) as end:
+            self._make_cancellable(call)
+            async with loop_executor.slot(self._is_ordered):
+                self._begin(call)
+                end(await loop_executor.gated(coroutine))
 
-        coroutine = run(deferred.work)
-        self._loop().call_soon_threadsafe(self._tasks.start, coroutine, context=deferred.context)
-        return outcome
+    async def _await_deferred(self, call: Call, deferred: Deferred) -> None:
+        coroutine: Any = deferred.work
+        with contextlib.closing(coroutine), self._ending(call, holds_up_teardown=False) as end:
+            self._make_cancellable(call)
+            self._begin(call)
+            deferred.select_device()
+            end(await coroutine)
+
+    def _make_cancellable(self, call: Call) -> None:
+        if not self._is_ordered and (task := asyncio.current_task()):
+            self._cancellable[call] = task
+
+    def _end(self, call: Call, is_error: bool, outcome: Any) -> None:
+        if (program := self.program) is None:
+            return
+        try:
+            (program.finish_with_error if is_error else program.finish)(call, outcome)
+            # The executor may be in a long method, so it cannot be left to try again.
+            if not program.flush() and not self._is_retrying:
+                self._is_retrying = True
+                supervisor.spawn(self._flush_when_there_is_memory())
+            executor().wake(program)
+        except BaseException as error:
+            self._on_crash(f"the engine failed: {error!r}")
+
+    async def _flush_when_there_is_memory(self) -> None:
+        while program := self.program:
+            await asyncio.sleep(MEMORY_RETRY_SECONDS)
+            self._is_retrying = False
+            if program.flush() or self._is_retrying:
+                program.wake()
+                return
+            self._is_retrying = True
 
     def _loop(self) -> asyncio.AbstractEventLoop:
+        """Deferred coroutines run on the actor's own loop, if it has one."""
         if self._coroutine_loop is None:
             self._coroutine_loop = running_loop() or _coroutine_runner.spawn(self._until_closed())
         return self._coroutine_loop
@@ -111,29 +179,3 @@ class Finishers:
     async def _until_closed(self) -> None:
         await asyncio.wrap_future(self._closed)
         await cancel_all(self._tasks)
-
-    def _serve(self, waiting: "queue.SimpleQueue[Any]", settings: thread_settings.Settings) -> None:
-        try:
-            thread_settings.apply(settings)
-            while self._finish_next(waiting):
-                pass
-        except BaseException as error:
-            self._on_crash(f"the engine failed: {error!r}")
-
-    def _finish_next(self, waiting: "queue.SimpleQueue[Any]") -> bool:
-        entry, program = waiting.get(), self.program
-        if entry is None or program is None:
-            return False
-        output, work = entry
-        if work is not None:
-            began = time.monotonic_ns()
-            try:
-                value = work()
-            except BaseException as error:
-                program.fill_with_error(output, error)
-            else:
-                program.fill(output, value)
-            program.record_finishing(output, began)
-        while not program.deliver(output):
-            time.sleep(_native.MEMORY_RETRY_SECONDS)
-        return True

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from typing import Any
 
 from ray_asyncdag.base.background import cancel_all, supervisor
 from ray_asyncdag.protocol import forking
@@ -44,25 +45,31 @@ def connect_hub(instance: object, session_id: str, endpoints: dict[int, network.
         supervisor.run(served.connect(endpoints))
 
 
+def call_routers(instance: object, session_id: str, method: str, *args: Any) -> Any:
+    if (served := _hubs.get(session_id)) is None or served.hub.routers is None:
+        raise ConnectionError("The graph has ended.")
+    return supervisor.run(getattr(served.hub.routers, method)(*args))
+
+
 class _ServedHub:
     def __init__(self, hub: Hub, control: ControlConnection) -> None:
-        self._hub, self._control = hub, control
+        self.hub, self._control = hub, control
         self._connecting: list[asyncio.Task[None]] = []
 
     async def connect(self, endpoints: dict[int, network.Endpoint]) -> None:
         on_lost_host = functools.partial(self._control.send, Signal.LOST_HOST)
-        self._connecting.append(asyncio.create_task(self._hub.connect(endpoints, on_lost_host)))
+        self._connecting.append(asyncio.create_task(self.hub.connect(endpoints, on_lost_host)))
         await asyncio.wait(self._connecting)
         if not self._connecting[0].cancelled():
             self._connecting[0].result()
-            await self._hub.stop_admitting()
+            await self.hub.stop_admitting()
 
     async def follow_driver(self, session_id: str) -> None:
         try:
             async for _trim in self._control.signals():
-                self._hub.memory.trim()
+                self.hub.memory.trim()
         finally:
             del _hubs[session_id]
             await cancel_all(self._connecting)
-            await self._hub.close()
+            await self.hub.close()
             self._control.close()

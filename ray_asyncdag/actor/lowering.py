@@ -1,6 +1,7 @@
 """Lowers an actor's plan to the registers, inboxes and outboxes of a native program."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,43 +14,54 @@ from ray_asyncdag.protocol.topology import Spec
 Method = Callable[..., Any]
 
 
-def lower(plan: ActorPlan, function_for: Callable[[Step], Method], stops_on_error: bool) -> Spec:
+def lower(
+    plan: ActorPlan,
+    function_for: Callable[[Step], Method],
+    stops_on_error: bool,
+    pending_types: tuple[type, ...],
+) -> Spec:
     inboxes = {edge.value: index for index, edge in enumerate(plan.incoming)}
     outboxes = {edge.value: index for index, edge in enumerate(plan.outgoing)}
     to_driver = {edge.value for edge in plan.outgoing if DRIVER in edge.readers}
-    last_reader = {value: step.id for step in plan.steps for value in step.reads()}
-    registers: dict[Value, int] = {
-        value: index for index, value in enumerate([*plan.constants, *last_reader])
-    }
+    readers: dict[Value, list[int]] = defaultdict(list)
+    for step in plan.steps:
+        for value in step.reads():
+            readers[value].append(step.id)
+    registers = {value: index for index, value in enumerate([*plan.constants, *readers])}
 
     def lower_step(step: Step, following: Step | None) -> Spec:
         reads = step.reads()
+        last_read = {v for v in reads if readers[v][-1] == step.id}
+        # In an unordered graph any of several readers may be last, so the frame keeps the value.
+        last_read = {v for v in last_read if plan.is_ordered or len(readers[v]) == 1}
         function = function_for(step)
         encoded = step.operands[0] if isinstance(step.action, Assemble) else None
         is_flat = not any(isinstance(operand, Nested) for operand in step.operands)
         return dict(
             id=step.id,
+            num_returns=step.num_returns,
             function=function if is_flat else _filling_templates(function, step),
             keyword_names=step.keywords if is_flat and step.keywords else None,
             receives=[
                 dict(
                     inbox=inboxes[value],
                     target=registers[value],
-                    is_last_reader=last_reader[value] == step.id,
+                    is_last_reader=value in last_read,
                     stays_encoded=value == encoded,
                 )
                 for value in reads
                 if value in inboxes
             ],
+            reads=[registers[value] for value in reads],
             arguments=[registers[value] for value in step.passed_values()],
-            last_uses=[
-                registers[value]
-                for value in reads
-                if value in inboxes or last_reader[value] == step.id
+            last_uses=[registers[v] for v in reads if v in inboxes or v in last_read],
+            results=[
+                dict(index=v.index, truth=v.truth, target=registers.get(v), outbox=outboxes.get(v))
+                for v in step.results()
             ],
-            results=[dict(target=registers.get(v), outbox=outboxes.get(v)) for v in step.results()],
             leaf_outbox=outboxes.get(Done(step.id)),
             reaches_driver=not to_driver.isdisjoint([*step.results(), Done(step.id)]),
+            is_batched=_is_batched(step),
             takes_lock=step.action is None or isinstance(step.action, Vote),
             # An announcement follows its method at once, and reads what that returned.
             leaves_lock_held=following is not None and isinstance(following.action, Announce),
@@ -57,23 +69,35 @@ def lower(plan: ActorPlan, function_for: Callable[[Step], Method], stops_on_erro
 
     return dict(
         steps=[*map(lower_step, plan.steps, [*plan.steps[1:], None])],
-        registers=[*plan.constants.values(), *[None] * len(last_reader)],
-        inboxes=[edge.id for edge in plan.incoming],
+        constants=[*plan.constants.values()],
+        registers=len(registers),
+        inboxes=plan.inboxes,
         outboxes=plan.outboxes,
         alarm=plan.alarm,
+        is_ordered=plan.is_ordered,
         stops_on_error=stops_on_error,
         deferred_types=DEFERRED_TYPES,
+        pending_types=pending_types,
     )
+
+
+def _is_batched(step: Step) -> bool:
+    return step.stage is not None and step.stage.batch_size is not None
 
 
 def _filling_templates(method: Method, step: Step) -> Method:
     """Takes the step's values one after another, as `Step.passed_values` lists them."""
     positional = len(step.operands) - len(step.keywords)
 
+    def fill(template: Any, parts: list[Any]) -> Any:
+        if _is_batched(step):
+            return [template.fill(row) for row in zip(*parts, strict=True)]
+        return template.fill(parts)
+
     def call(*values: Any) -> Any:
         remaining = iter(values)
         arguments = [
-            next(remaining).fill(list(itertools.islice(remaining, len(operand.parts))))
+            fill(next(remaining), list(itertools.islice(remaining, len(operand.parts))))
             if isinstance(operand, Nested)
             else next(remaining)
             for operand in step.operands

@@ -1,11 +1,12 @@
 """An actor's life in one session, from joining it until the driver has left."""
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from ray_asyncdag import _native
 from ray_asyncdag.actor.events import ProgramEvents
 from ray_asyncdag.actor.executors.current import executor
-from ray_asyncdag.base.background import supervisor
+from ray_asyncdag.base.background import Tasks, cancel_all, supervisor
 from ray_asyncdag.compiler.plan import DRIVER
 from ray_asyncdag.protocol.actor_plan import ActorPlan, JoinRequest
 from ray_asyncdag.protocol.control import ControlConnection, Signal
@@ -14,6 +15,8 @@ from ray_asyncdag.transport import network, shared_memory
 
 if TYPE_CHECKING:
     from ray_asyncdag.actor.tensors.device_groups import DeviceGroups
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 5.0
 
 sessions: dict[str, "ActorSession"] = {}
 
@@ -25,10 +28,11 @@ class ActorSession:
         self.groups = groups
         self._session_id = request.session_id
         self.process = plan.process
-        # On its own host, the driver also runs the gateway, which has the last number.
-        gateway = request.shape["processes"] - 1
+        # The driver also runs its host's gateway, whose number comes before the replicas'.
+        gateway = request.shape["first_replica"] - 1
         self._gone_with_driver = [] if request.call_back else [DRIVER, gateway]
         self._is_closing = False
+        self._tasks = Tasks()
         self._has_open_groups = groups is not None
         with shared_memory.fetch_files(
             request.address, plan.process, 2 + len(plan.bells)
@@ -46,7 +50,6 @@ class ActorSession:
                 spec,
                 request.first_execution,
                 executor().lock,
-                executor().can_suspend,
                 self.events,
             )
 
@@ -69,22 +72,38 @@ class ActorSession:
             async for signal, process in self._control.signals():
                 if signal is Signal.PROCESS_IS_GONE:
                     self.memory.mark_left([process])
+                elif signal is Signal.RELEASE:
+                    self._gone_with_driver = []
+                    self._tasks.start(self._leave_when_empty_handed())
                 else:
                     self._stop(is_orderly=signal is Signal.CLOSE)
             # The driver has left or died.
             self._stop(is_orderly=False)
             self.memory.mark_left(self._gone_with_driver)
         finally:
+            await cancel_all(self._tasks)
             self.end()
+
+    async def _leave_when_empty_handed(self) -> None:
+        """The graph goes on, so the blocks of the arrays that a replica keeps stay leased."""
+        self._end_program()
+        pause = _FIRST_PAUSE_SECONDS
+        while self.program is not None or self.memory.holds_blocks:
+            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        self.memory.leave()
+        self._control.finish_sending()
+
+    def _end_program(self) -> None:
+        if (program := self.program) is not None:
+            program.stop()
+        self.events.finishers.close()
 
     def _stop(self, is_orderly: bool) -> None:
         if self._is_closing:
             return
         self._is_closing = True
         self.memory.leave()
-        if (program := self.program) is not None:
-            program.interrupt()
-        self.events.finishers.close()
+        self._end_program()
         if self.groups is not None:
             self.groups.close(is_orderly, self._on_groups_closed)
         self._report_if_idle()

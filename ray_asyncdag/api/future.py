@@ -18,7 +18,8 @@ class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture):
     """One output of one execution, with the interface of `asyncio.Future`.
 
     It belongs to no loop: any loop may await it, and a callback runs on the loop that added it.
-    It never reads a channel itself. Cancelling it gives up on the value; the execution still runs.
+    It never reads a channel itself. Cancelling it gives up on the value, and in an unordered graph
+    cancelling all of an execution's futures cancels that execution.
     """
 
     _asyncio_future_blocking = False
@@ -82,6 +83,8 @@ class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture):
             return False
         self._is_cancelled, self._cancel_message = True, msg
         self.ticket = None
+        if self.execution.give_up_output():
+            self.cancel_execution()
         self.owner.live.listeners.look_again()
         return True
 

@@ -12,6 +12,7 @@ from ray.dag import DAGNode
 from ray_asyncdag import _native
 from ray_asyncdag.api import mapping
 from ray_asyncdag.api.future import CompiledDAGFuture
+from ray_asyncdag.api.pausing import Paused
 from ray_asyncdag.api.pipeline import GraphPipeline
 from ray_asyncdag.api.quota import Quota
 from ray_asyncdag.api.ref import CompiledDAGRef
@@ -130,18 +131,25 @@ class CompiledDAG:
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         return Result(self, submitting.submit(self.live, args, kwargs), self.live.whole_result)
 
-    def map(self, items: Iterable[Any], *, progress: bool = False) -> Iterator[Any]:
+    def map(
+        self, items: Iterable[Any], *, ordered: bool = True, progress: bool = False
+    ) -> Iterator[Any]:
         """Run each item, with the pipeline kept full, and yield the results in order.
 
-        For a graph with several inputs, an item is a tuple of them or a dict of keywords.
+        For a graph with several inputs, an item is a tuple of them or a dict of keywords. With
+        `ordered=False`, an unordered graph yields each result as soon as it is ready.
         """
-        return mapping.map_items(GraphPipeline(self), items, progress)
+        return mapping.map_items(GraphPipeline(self, ordered), items, progress)
 
     def amap(
-        self, items: Iterable[Any] | AsyncIterable[Any], *, progress: bool = False
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool = True,
+        progress: bool = False,
     ) -> AsyncIterator[Any]:
         """Like `map`, for `async for`."""
-        return mapping.map_items_async(GraphPipeline(self), items, progress)
+        return mapping.map_items_async(GraphPipeline(self, ordered), items, progress)
 
     def empty(self, shape: int | Iterable[int], dtype: Any = float) -> Any:
         """Like `numpy.empty`, or `torch.empty` for a torch dtype, but sending it copies nothing.
@@ -164,6 +172,10 @@ class CompiledDAG:
         driver.want(count)
         await self._listeners.here().until(lambda: driver.retired >= count)
         driver.mark_fetched(count)
+
+    def paused(self) -> Paused:
+        """For `with` or `async with`: waits for running executions, and holds new ones back."""
+        return Paused(self.live)
 
     def teardown(self, kill_actors: bool = False) -> None:
         """End the graph: abandon queued executions and wait for running methods.
@@ -196,7 +208,7 @@ class CompiledDAG:
 
     def explain(self) -> str:
         """Each actor's schedule, and each edge's channel with the reason for it."""
-        return explain.explain(self.live.session.plan, self.live.session.topology)
+        return explain.explain(self.live.session)
 
     def visualize(
         self,

@@ -12,6 +12,8 @@ from ray_asyncdag.driver.live.result import Owner, Result
 
 # Running further ahead with large inputs only pushes them out of the cache, onto fresh pages.
 _BYTES_AHEAD = 16 << 20
+# Other callers of an unordered graph get the rest of its window.
+_MOST_AHEAD = 256
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -19,11 +21,14 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 class GraphPipeline(Pipeline):
     """Only the execution whose result is asked for may take more than spare memory."""
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, is_ordered: bool) -> None:
         self._owner, self._graph = owner, owner.live
         session, limit = owner.live.session, owner.live.options.max_memory
         self._signature, self._window = session.plan.signature, session.window
-        self._fewest_ahead = min(session.window, len(session.plan.names))
+        if not session.plan.is_ordered:
+            self._window = min(self._window, _MOST_AHEAD)
+        self._is_ordered, self._seen_progress = is_ordered or session.plan.is_ordered, -1
+        self._fewest_ahead = min(self._window, len(session.plan.names) + 2 * len(session.replicas))
         self._bytes_ahead = min(_BYTES_AHEAD, limit // 4) if limit else _BYTES_AHEAD
         self._results: deque[Result] = deque()
         # At most one. Waiting for room could wait for memory that only taking a result would free.
@@ -52,7 +57,14 @@ class GraphPipeline(Pipeline):
         self._end = execution.index + 1
 
     def has_result(self) -> bool:
-        return self._results[0].done() if self._results else False
+        if not self._results:
+            return False
+        if (is_done := self._results[0].done()) or self._is_ordered:
+            return is_done
+        if self._seen_progress != (progress := self._graph.driver.progress):
+            self._seen_progress = progress
+            self._results = deque(sorted(self._results, key=Result.done, reverse=True))
+        return self._results[0].done()
 
     def take(self) -> Any:
         result = self._results.popleft()
@@ -63,14 +75,18 @@ class GraphPipeline(Pipeline):
     def wait(self) -> None:
         if not self._results:
             self._append(submitting.submit(self._graph, *self._refused.pop()))
-        elif self._must_wait():
+        elif not self._must_wait():
+            return
+        elif self._is_ordered:
             self._results[0].wait()
+        else:
+            self._graph.driver.wait_for_progress(self._seen_progress, None)
 
     async def wait_async(self) -> None:
         if not self._results:
             self._append(await submitting.submit_async(self._graph, *self._refused.pop()))
         elif self._must_wait():
-            await self._graph.listeners.here().until(self._results[0].done)
+            await self._graph.listeners.here().until(self.has_result)
 
     def _must_wait(self) -> bool:
         """Not if the item that was refused now fits, since later ones may fit too."""

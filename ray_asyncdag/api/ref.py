@@ -17,6 +17,10 @@ class CompiledDAGRef(Output, compiled_graph.CompiledDAGRef):
         """Whether `get` would return, or raise, at once."""
         return self.done()
 
+    def cancel(self) -> bool:
+        """In an unordered graph, skip what is left of the execution. False if it is too late."""
+        return self.cancel_execution()
+
     def get(self, timeout: float | None = None) -> Any:
         """Wait for the value. A timeout of 0 only looks, and -1 has no limit."""
         graph = self.owner.live

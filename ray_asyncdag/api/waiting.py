@@ -1,10 +1,8 @@
 """`ray.wait` for the refs of any number of graphs, mixed with ObjectRefs and standard futures."""
 
 import contextlib
-import queue
-import select
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -13,9 +11,9 @@ import ray
 from ray_asyncdag.api.submitted import SubmittedFuture
 from ray_asyncdag.base.checks import seconds
 from ray_asyncdag.base.deadline import Deadline
-from ray_asyncdag.driver.live.listener import EACH_WRITE
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.driver.live.result import Result
+from ray_asyncdag.driver.live.sleeper import Sleeper
 
 _Ref = TypeVar("_Ref")
 
@@ -43,9 +41,9 @@ def wait(
     futures = {key: each for key, each in sources.items() if isinstance(each, Future)}
     objects: list[Any] = [ref for ref in refs if not isinstance(ref, Result | Future)]
     graphs = list({result.owner.live for result in results.values()})
-    with contextlib.closing(_Sleeper(graphs, list(futures.values()))) as sleeper:
+    with _sleeper_for(graphs, list(futures.values())) as sleeper:
         while True:
-            seen = [graph.driver.progress for graph in graphs]
+            seen = sleeper.progress()
             is_last_look = deadline.left() == 0
             done = {key for key, result in results.items() if result.wait(0)}
             done.update(key for key, future in futures.items() if future.done())
@@ -69,7 +67,8 @@ def wait(
 
 def _source_of(ref: object) -> object:
     """Looking at a submitted future's Result needs no second thread."""
-    return (ref.source or ref) if isinstance(ref, SubmittedFuture) else ref
+    source = ref.source if isinstance(ref, SubmittedFuture) else None
+    return source if isinstance(source, Result) else ref
 
 
 def _check(refs: Sequence[Any], num_returns: int) -> None:
@@ -82,7 +81,7 @@ def _check(refs: Sequence[Any], num_returns: int) -> None:
 
 
 # A callback cannot be removed, so each future gets only one, however often it is waited for.
-_sleepers: "weakref.WeakKeyDictionary[Future[Any], list[_Sleeper]]" = weakref.WeakKeyDictionary()
+_sleepers: "weakref.WeakKeyDictionary[Future[Any], list[Sleeper]]" = weakref.WeakKeyDictionary()
 
 
 def _wake_sleepers(future: "Future[Any]") -> None:
@@ -90,43 +89,16 @@ def _wake_sleepers(future: "Future[Any]") -> None:
         sleeper.wake()
 
 
-class _Sleeper:
-    def __init__(self, graphs: list[LiveGraph], futures: "list[Future[Any]]") -> None:
-        self._graphs, self._futures = graphs, futures
-        self._epoll: select.epoll | None = None
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+@contextlib.contextmanager
+def _sleeper_for(graphs: list[LiveGraph], futures: "list[Future[Any]]") -> Iterator[Sleeper]:
+    with contextlib.closing(Sleeper(graphs)) as sleeper:
         for future in futures:
             if future not in _sleepers:
-                # A pool's future would run it behind the user's callbacks.
+                # A submitted future's own method would run it behind the user's callbacks.
                 Future.add_done_callback(future, _wake_sleepers)
-            _sleepers.setdefault(future, []).append(self)
-
-    def wake(self) -> None:
-        self._wakes.put(None)
-        for graph in self._graphs:
-            graph.driver.wake()
-
-    def sleep(self, seen: list[int], timeout: float) -> None:
-        if len(self._graphs) == 1 and self._graphs[0].driver.is_open:
-            self._graphs[0].driver.wait_for_progress(seen[0], timeout)
-            return
-        if all(graph.listeners.eventfd is None for graph in self._graphs):
-            with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=timeout)
-            return
-        if self._epoll is None:
-            self._epoll = select.epoll()
-            for graph in self._graphs:
-                if (eventfd := graph.listeners.eventfd) is not None:
-                    self._epoll.register(eventfd, EACH_WRITE)
-        drivers = [graph.driver for graph in self._graphs]
-        if not any(
-            driver.linger_or_arm(each, drivers) for driver, each in zip(drivers, seen, strict=True)
-        ):
-            self._epoll.poll(timeout)
-
-    def close(self) -> None:
-        for future in self._futures:
-            _sleepers[future].remove(self)
-        if self._epoll is not None:
-            self._epoll.close()
+            _sleepers.setdefault(future, []).append(sleeper)
+        try:
+            yield sleeper
+        finally:
+            for future in futures:
+                _sleepers[future].remove(sleeper)

@@ -1,13 +1,9 @@
-"""Futures that neither Ctrl-C nor a user's callback can leave stuck."""
+"""A future whose lock Ctrl-C cannot leave taken."""
 
 import concurrent.futures
-import functools
 import operator
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-from ray_asyncdag.base import callbacks
+from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
@@ -31,12 +27,3 @@ class Future(concurrent.futures.Future[_Result]):
     def __init__(self) -> None:
         super().__init__()
         self._condition.__class__ = _Condition
-
-
-class UsersFuture(Future[Any]):
-    """Its callbacks hold up no result. Those that are due or running are in `unfinished`."""
-
-    unfinished: set[object] | None = None
-
-    def add_done_callback(self, fn: Callable[["concurrent.futures.Future[Any]"], object]) -> None:
-        super().add_done_callback(functools.partial(callbacks.run, fn, unfinished=self.unfinished))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ray_asyncdag.compiler.plan import DRIVER, Done, Edge, Plan, Step, Value
+from ray_asyncdag.compiler.plan import DRIVER, Done, Edge, Plan, Start, Step, Value
 
 
 def connect(plan: Plan) -> Plan:
@@ -34,9 +34,10 @@ def connect(plan: Plan) -> Plan:
 
 
 def _gated(plan: Plan) -> list[Step]:
-    """An actor whose first step waited for nothing would run ahead of the driver for ever."""
-    first_steps = {steps[0].id for steps in plan.steps_by_process().values()}
+    """A step that nothing holds back would run ahead of the driver for ever."""
+    first_steps = [steps[0] for steps in plan.steps_by_process().values()]
+    leading = {step.id for step in (first_steps if plan.is_ordered else plan.steps)}
     return [
-        replace(step, awaits_start=True) if step.id in first_steps and not step.reads() else step
+        replace(step, awaits=(Start(),)) if step.id in leading and not step.reads() else step
         for step in plan.steps
     ]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
 
-from ray_asyncdag._ray import actors
 from ray_asyncdag._ray import nodes as ray_nodes
 from ray_asyncdag.compiler.plan import DRIVER
 
@@ -16,6 +15,12 @@ class Box:
     process: int = DRIVER
     method: str = ""
     is_call: bool = False
+    # For a `when`, the numbers of its condition and its branches, or None for a constant.
+    choice: tuple[int | None, ...] = ()
+
+    def roles_of(self, source: int) -> list[str]:
+        roles = zip(("if", "then", "otherwise"), self.choice, strict=False)
+        return [role for role, number in roles if number == source]
 
 
 def outline(dag: DAGNode, nodes: list[DAGNode], processes: dict[str, int]) -> list[Box]:
@@ -33,10 +38,13 @@ def outline(dag: DAGNode, nodes: list[DAGNode], processes: dict[str, int]) -> li
             return Box(f"InputAttributeNode[{node.key}]", sources)
         if not isinstance(node, ClassMethodNode):
             return Box(type(node).__name__, sources)
-        process = processes[actors.actor_id(ray_nodes.actor_of(node))]
+        process = processes[ray_nodes.identity_of(ray_nodes.actor_of(node))]
         method = (node.class_method_call or node).get_method_name()
         if node.is_class_method_output:
             return Box(f"ClassMethodOutputNode[{node.output_idx}]", sources, process, method)
+        if ray_nodes.is_choice(node):
+            choice = [numbers[arg] if isinstance(arg, DAGNode) else None for arg in node.get_args()]
+            return Box("when", sources, process, method, choice=tuple(choice))
         return Box(f"Method: {method}", sources, process, method, is_call=True)
 
     output = [] if isinstance(dag, MultiOutputNode) else [Box("MultiOutputNode", (numbers[dag],))]

@@ -1,26 +1,36 @@
 """The compiler's passes, in order. Between the two halves, the runtime surveys the actors."""
 
+from dataclasses import replace
+
 from ray.dag import DAGNode
 
+from ray_asyncdag._ray.nodes import router_of
+from ray_asyncdag.compiler.branches import find_guards
+from ray_asyncdag.compiler.channels import ChannelFacts
 from ray_asyncdag.compiler.discover import discover
 from ray_asyncdag.compiler.edges import connect
 from ray_asyncdag.compiler.outline import outline
 from ray_asyncdag.compiler.plan import Bindings, Plan
-from ray_asyncdag.compiler.routing import RoutingFacts
 from ray_asyncdag.compiler.schedule import schedule
 from ray_asyncdag.compiler.transfers import add_transfers
 from ray_asyncdag.compiler.translate import translate
 from ray_asyncdag.compiler.verify import verify
 
 
-def read_dag(dag: DAGNode) -> tuple[Plan, Bindings]:
+def read_dag(dag: DAGNode, ordered: bool | None = None) -> tuple[Plan, Bindings]:
     nodes = discover(dag)
-    plan, bindings = translate(dag, nodes, schedule(nodes))
+    has_stage = any(router and router.stage for router in map(router_of, nodes))
+    if ordered and has_stage:
+        raise ValueError("A graph with a stage is unordered. Leave ordered=True out.")
+    is_ordered = not has_stage if ordered is None else ordered
+    guards = find_guards(dag, nodes)
+    plan, bindings = translate(dag, nodes, schedule(nodes, guards, is_ordered), guards)
+    plan = replace(plan, is_ordered=is_ordered)
     bindings.outline.extend(outline(dag, nodes, bindings.process_by_actor_id))
     return plan, bindings
 
 
-def finish_plan(plan: Plan, facts: RoutingFacts) -> Plan:
+def finish_plan(plan: Plan, facts: ChannelFacts) -> Plan:
     plan = connect(add_transfers(plan, facts))
     verify(plan)
     return plan

@@ -1,10 +1,12 @@
 """The Plan: what every process of a graph does, as plain data."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any
 
+from ray_asyncdag.base.batches import Balancing
 from ray_asyncdag.compiler.tensor_plan import Action, Group, Route, TensorHint
 
 # A graph's processes are numbered: first the driver, and then the actors in order of first use.
@@ -13,14 +15,20 @@ DRIVER = 0
 Key = int | str | EllipsisType
 
 
+def _tested(text: str, truth: bool | None) -> str:
+    """A value with a `truth` is None if its source's truth is that, and is otherwise skipped."""
+    return text if truth is None else f"{'if' if truth else 'unless'}({text})"
+
+
 @dataclass(frozen=True, slots=True)
 class Argument:
     """What one selector picks from the arguments of `execute`, or with `...` all of them."""
 
     key: Key
+    truth: bool | None = None
 
     def __str__(self) -> str:
-        return "input" if self.key is ... else f"input[{self.key!r}]"
+        return _tested("input" if self.key is ... else f"input[{self.key!r}]", self.truth)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +42,20 @@ class Start:
 @dataclass(frozen=True, slots=True)
 class Constant:
     index: int
+    truth: bool | None = None
 
     def __str__(self) -> str:
-        return f"constant[{self.index}]"
+        return _tested(f"constant[{self.index}]", self.truth)
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
     step: int
     index: int = 0
+    truth: bool | None = None
 
     def __str__(self) -> str:
-        return f"%{self.step}" + (f".{self.index}" if self.index else "")
+        return _tested(f"%{self.step}" + (f".{self.index}" if self.index else ""), self.truth)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +94,13 @@ class Step:
     operands: tuple[Operand, ...]
     keywords: tuple[str, ...] = ()
     num_returns: int = 1
-    awaits_start: bool = False
+    # Values that must come first, and that skip the step if they are skipped.
+    awaits: tuple[Value, ...] = ()
+    # The indexes of the results that are conditions.
+    tested: tuple[int, ...] = ()
+    # A stage's step runs on its replicas, and a `when` only chooses one of its operands.
+    stage: Balancing | None = None
+    is_choice: bool = False
     # What the engine does in this step, if it is not a call of the actor's method.
     action: Action | None = None
 
@@ -98,16 +114,20 @@ class Step:
 
     def reads(self) -> list[Value]:
         """Each value that must exist before the step can run, once."""
-        values = [value for value in self.passed_values() if not isinstance(value, Constant)]
-        return list(dict.fromkeys([Start(), *values] if self.awaits_start else values))
+        # A router decodes and encodes nothing, so the driver sends it even a constant branch.
+        values = [v for v in self.passed_values() if self.is_choice or not isinstance(v, Constant)]
+        return list(dict.fromkeys([*self.awaits, *values]))
 
     def results(self) -> list[Result]:
-        return [Result(self.id, index) for index in range(self.num_returns)]
+        tests = [Result(self.id, index, truth) for index in self.tested for truth in (True, False)]
+        return [*(Result(self.id, index) for index in range(self.num_returns)), *tests]
 
     def __str__(self) -> str:
         names = [""] * (len(self.operands) - len(self.keywords)) + [f"{k}=" for k in self.keywords]
         operands = ", ".join(f"{n}{value}" for n, value in zip(names, self.operands, strict=True))
-        return f"{', '.join(map(str, self.results()))} = {self.method}({operands})"
+        results = ", ".join(map(str, self.results()[: self.num_returns]))
+        conditions = [str(value) for value in self.awaits if value != Start()]
+        return " ".join([f"{results} = {self.method}({operands})", *conditions])
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,14 +168,21 @@ class Plan:
     steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
     returns_list: bool
+    is_ordered: bool = True
     edges: tuple[Edge, ...] = ()
     hints: dict[Value, TensorHint] = field(default_factory=dict)
     routes: tuple[Route, ...] = ()
     groups: tuple[Group, ...] = ()
 
-    @property
-    def actors(self) -> range:
-        return range(DRIVER + 1, len(self.names))
+    @functools.cached_property
+    def routers(self) -> dict[int, Step]:
+        """Each `stage` and `when` node counts as a process, which has that one step."""
+        return {step.process: step for step in self.steps if step.stage or step.is_choice}
+
+    @functools.cached_property
+    def actors(self) -> list[int]:
+        """Without replicas, which come and go."""
+        return [each for each in range(DRIVER + 1, len(self.names)) if each not in self.routers]
 
     def writer_of(self, value: Value) -> int:
         return self.steps[value.step].process if isinstance(value, Result | Done) else DRIVER
@@ -164,7 +191,7 @@ class Plan:
         return f"{self.names[self.steps[step].process]}.{self.steps[step].method}"
 
     def steps_by_process(self) -> dict[int, list[Step]]:
-        steps: dict[int, list[Step]] = {process: [] for process in self.actors}
+        steps: dict[int, list[Step]] = {each: [] for each in range(DRIVER + 1, len(self.names))}
         for step in self.steps:
             steps[step.process].append(step)
         return steps
@@ -196,6 +223,8 @@ class Bindings:
 
     actors: dict[int, Any]
     constants: list[Any]
+    # For each stage's router, the StageReplicas of compiler/stages.py.
+    stages: dict[int, Any] = field(default_factory=dict)
     communicators: list[Any] = field(default_factory=list)
     process_by_actor_id: dict[str, int] = field(default_factory=dict)
     # The Boxes of compiler/outline.py, for drawing. They are made at once, since the DAG can grow.

@@ -8,11 +8,16 @@ from collections import defaultdict
 from ray.dag import ClassMethodNode, DAGNode
 
 from ray_asyncdag._ray import nodes as ray_nodes
+from ray_asyncdag.compiler.branches import Guard
 
 
-def schedule(nodes: list[DAGNode]) -> list[ClassMethodNode]:
+def schedule(
+    nodes: list[DAGNode], guards: dict[DAGNode, list[Guard]], is_ordered: bool
+) -> list[ClassMethodNode]:
     calls = {n for n in nodes if isinstance(n, ClassMethodNode) and n.is_class_method_call}
     sorter = graphlib.TopologicalSorter({node: ray_nodes.upstream(node) for node in nodes})
+    for node, own in guards.items():
+        sorter.add(node, *(condition for condition, _ in own))
 
     # Bind indexes compare only within one handle object: a copy of a handle counts from zero.
     by_handle: dict[int, list[ClassMethodNode]] = defaultdict(list)
@@ -23,7 +28,7 @@ def schedule(nodes: list[DAGNode]) -> list[ClassMethodNode]:
     for bound in by_handle.values():
         bound.sort(key=ray_nodes.bind_index)
         rank.update((call, position) for position, call in enumerate(bound))
-        for earlier, later in itertools.pairwise(bound):
+        for earlier, later in itertools.pairwise(bound if is_ordered else ()):
             sorter.add(later, earlier)
 
     try:
@@ -31,7 +36,8 @@ def schedule(nodes: list[DAGNode]) -> list[ClassMethodNode]:
     except graphlib.CycleError:
         raise ValueError(
             "The graph would deadlock: a method depends on one that was bound after it on the "
-            "same actor. Bind each actor's methods in the order in which they should run."
+            "same actor. Bind each actor's methods in the order in which they should run, "
+            "and a condition before its branches."
         ) from None
 
     order: list[ClassMethodNode] = []

@@ -4,6 +4,11 @@ import enum
 from dataclasses import dataclass
 from typing import Literal
 
+ORDERED_ONLY = (
+    "It needs one order for all actors. Compile that part as an ordered graph of its own, and "
+    "replicate that graph with ReplicaPool."
+)
+
 
 class Channel(str, enum.Enum):
     MESSAGE = "host memory"
@@ -37,6 +42,8 @@ class Location:
     # Why NCCL or CUDA IPC cannot be used there, or None if it can.
     nccl_problem: str | None = None
     ipc_problem: str | None = None
+    # How many calls the actor runs at once, or None for a plain actor.
+    concurrency: int | None = None
 
 
 @dataclass(frozen=True)

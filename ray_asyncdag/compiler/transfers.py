@@ -11,9 +11,9 @@ import itertools
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from ray_asyncdag.compiler.channels import ChannelFacts, Choice, Chooser
 from ray_asyncdag.compiler.depths import depths
 from ray_asyncdag.compiler.plan import DRIVER, Nested, Operand, Plan, Result, Step, Value
-from ray_asyncdag.compiler.routing import Choice, Router, RoutingFacts
 from ray_asyncdag.compiler.tensor_plan import (
     Action,
     Announce,
@@ -31,7 +31,7 @@ from ray_asyncdag.compiler.tensor_plan import (
 )
 
 
-def add_transfers(plan: Plan, facts: RoutingFacts) -> Plan:
+def add_transfers(plan: Plan, facts: ChannelFacts) -> Plan:
     if not plan.hints and not any(step.action for step in plan.steps):
         return plan
     if facts.uses_gloo:
@@ -66,9 +66,9 @@ def _levels(plan: Plan) -> list[list[Step]]:
 
 
 class _Rewriter:
-    def __init__(self, plan: Plan, facts: RoutingFacts) -> None:
+    def __init__(self, plan: Plan, facts: ChannelFacts) -> None:
         self._plan = plan
-        self._router, self._overlaps = Router(plan, facts), facts.overlaps
+        self._chooser, self._overlaps = Chooser(plan, facts), facts.overlaps
         self._steps: list[Step] = []
         self._routes: list[Route] = []
         self._hints: dict[Value, TensorHint] = {}
@@ -98,7 +98,7 @@ class _Rewriter:
             ):
                 if not processes:
                     continue
-                choice = self._router.choose(hint, writer, processes)
+                choice = self._chooser.choose(hint, writer, processes)
                 self._routes.append(Route(source, tuple(processes), choice.channel, choice.reason))
                 if choice.channel is not Channel.MESSAGE:
                     chosen[value] = choice, processes
@@ -114,7 +114,14 @@ class _Rewriter:
                 else:
                     operands = self._operands(step)
                     self._new_ids[step.id] = len(self._steps)
-                    self._steps.append(replace(step, id=len(self._steps), operands=operands))
+                    self._steps.append(
+                        replace(
+                            step,
+                            id=len(self._steps),
+                            operands=operands,
+                            awaits=tuple(map(self._renumbered, step.awaits)),
+                        )
+                    )
                     announced += self._announce(step)
             for collective, ranks in collectives.items():
                 self._add_collective(collective, ranks)
@@ -127,7 +134,7 @@ class _Rewriter:
             outputs=tuple(map(self._renumbered, self._plan.outputs)),
             hints={self._renumbered(v): hint for v, hint in self._plan.hints.items()} | self._hints,
             routes=tuple(self._routes),
-            groups=self._router.groups,
+            groups=self._chooser.groups,
         )
 
     def _add(
@@ -142,7 +149,7 @@ class _Rewriter:
 
     def _renumbered(self, value: Value) -> Value:
         return (
-            Result(self._new_ids[value.step], value.index) if isinstance(value, Result) else value
+            replace(value, step=self._new_ids[value.step]) if isinstance(value, Result) else value
         )
 
     def _operands(self, step: Step) -> tuple[Operand, ...]:
@@ -165,7 +172,7 @@ class _Rewriter:
 
     def _legs(self, value: Result) -> tuple[Leg, ...]:
         choice, readers = self._on_devices[value]
-        return tuple(self._router.legs(choice, self._plan.writer_of(value), readers, self._peers))
+        return tuple(self._chooser.legs(choice, self._plan.writer_of(value), readers, self._peers))
 
     def _announce(self, step: Step) -> list[tuple[Result, int]]:
         announced = []
@@ -181,7 +188,7 @@ class _Rewriter:
         descriptions, rest, buffers = (Result(announcement, index) for index in range(3))
         transfer, legs = next(self._transfers), self._legs(value)
         source = self._plan.steps[value.step]
-        groups = self._router.groups
+        groups = self._chooser.groups
         readers = [(groups[leg.group].processes[rank], leg) for leg in legs for rank in leg.readers]
         ready: list[Operand] = []
         # These queue a wait for the peer on the compute stream. That peer may first be waiting for
@@ -199,7 +206,7 @@ class _Rewriter:
             self._arrived[value, process] = [rest, Result(receive), correction]
 
     def _add_collective(self, collective: Collective, ranks: list[Step]) -> None:
-        choice, group = self._router.choose_for_collective(collective)
+        choice, group = self._chooser.choose_for_collective(collective)
         self._routes.append(Route(collective.kind, group.processes, choice.channel, choice.reason))
         ranks.sort(key=lambda step: group.processes.index(step.process))
         name, votes = collective.kind, []
@@ -212,3 +219,4 @@ class _Rewriter:
             self._new_ids[step.id] = self._add(
                 step.process, name, reduce, operands, step.num_returns
             )
+            self._steps[-1] = replace(self._steps[-1], tested=step.tested)

@@ -1,6 +1,7 @@
 """Translates ordered Ray nodes into the steps of a Plan, which has no edges yet."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
@@ -8,6 +9,7 @@ from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, Mul
 from ray_asyncdag._ray import actors, compiled_graph
 from ray_asyncdag._ray import nodes as ray_nodes
 from ray_asyncdag.compiler import nesting
+from ray_asyncdag.compiler.branches import Guard, find_conditions
 from ray_asyncdag.compiler.plan import (
     Argument,
     Bindings,
@@ -20,17 +22,20 @@ from ray_asyncdag.compiler.plan import (
     Step,
     Value,
 )
-from ray_asyncdag.compiler.tensor_plan import Collective, TensorHint
+from ray_asyncdag.compiler.tensor_plan import ORDERED_ONLY, Collective, TensorHint
 
 MOST_ACTORS = 4096
 
 
 def translate(
-    dag: DAGNode, nodes: list[DAGNode], calls: list[ClassMethodNode]
+    dag: DAGNode,
+    nodes: list[DAGNode],
+    calls: list[ClassMethodNode],
+    guards: dict[DAGNode, list[Guard]],
 ) -> tuple[Plan, Bindings]:
     signature = _signature(dag, nodes)
-    translator = _Translator(signature, calls)
-    steps = tuple(translator.step(call) for call in calls)
+    translator = _Translator(signature, calls, find_conditions(nodes))
+    steps = tuple(translator.step(call, guards.get(call, [])) for call in calls)
     returns_list = isinstance(dag, MultiOutputNode)
     outputs = tuple(map(translator.output, dag.get_args() if returns_list else [dag]))
     bindings = translator.bindings
@@ -39,17 +44,23 @@ def translate(
             f"The graph has {len(bindings.actors):,} actors, and the limit is {MOST_ACTORS:,}. "
             "Split it into several graphs."
         )
-    names = _names(list(bindings.actors.values()))
+    names = _names(translator.processes)
     return Plan(signature, names, steps, outputs, returns_list, hints=translator.hints), bindings
 
 
-def _names(handles: list[Any]) -> tuple[str, ...]:
-    classes = [actors.class_name(handle) for handle in handles]
-    counts = Counter(classes)
-    return "driver", *(
-        name if counts[name] == 1 else f"{name}[{actors.actor_id(handle)[:6]}]"
-        for name, handle in zip(classes, handles, strict=True)
-    )
+def _names(processes: list[Any]) -> tuple[str, ...]:
+    def name_of(each: Any) -> str:
+        if not isinstance(each, ray_nodes.Router):
+            return actors.class_name(each)
+        return f"stage({each.stage.class_name})" if each.stage else "when"
+
+    counts = Counter(map(name_of, processes))
+    names = ["driver"]
+    for each in processes:
+        tag = len(names) if isinstance(each, ray_nodes.Router) else actors.actor_id(each)[:6]
+        name = name_of(each)
+        names.append(name if counts[name] == 1 else f"{name}[{tag}]")
+    return tuple(names)
 
 
 def _signature(dag: DAGNode, nodes: list[DAGNode]) -> Signature:
@@ -76,19 +87,30 @@ def _signature(dag: DAGNode, nodes: list[DAGNode]) -> Signature:
 
 
 class _Translator:
-    def __init__(self, signature: Signature, calls: list[ClassMethodNode]) -> None:
+    def __init__(
+        self, signature: Signature, calls: list[ClassMethodNode], conditions: set[DAGNode]
+    ) -> None:
         self.bindings = Bindings({}, [])
+        # The actors' handles and the routers, in order.
+        self.processes: list[Any] = []
+        self._tested: dict[DAGNode | None, list[int]] = defaultdict(list)
+        for node in conditions:
+            if isinstance(node, ClassMethodNode):
+                self._tested[node.class_method_call or node].append(node.output_idx or 0)
         self._signature = signature
         self._step_ids = {call: index for index, call in enumerate(calls)}
         self._constants: dict[int, Constant] = {}
         self._collectives: dict[object, Collective] = {}
         self.hints: dict[Value, TensorHint] = {}
 
-    def step(self, call: ClassMethodNode) -> Step:
+    def step(self, call: ClassMethodNode, guards: list[Guard]) -> Step:
         kwargs = ray_nodes.keywords(call)
         arguments = [*call.get_args(), *kwargs.values()]
         may_nest = _may_nest(call)
         operands = tuple(self._operand(argument, may_nest) for argument in arguments)
+        router = ray_nodes.router_of(call)
+        if is_choice := ray_nodes.is_choice(call):
+            operands = _choice_operands(operands, is_tested=call in self._tested)
         collective = self._collective(call)
         return Step(
             id=self._step_ids[call],
@@ -97,6 +119,10 @@ class _Translator:
             operands=operands,
             keywords=tuple(kwargs),
             num_returns=len(operands) if collective else max(call.num_returns, 1),
+            awaits=tuple(replace(self._value_of(node), truth=truth) for node, truth in guards),
+            tested=tuple(sorted(self._tested.get(call, ()))),
+            stage=router.stage.balancing if router and router.stage else None,
+            is_choice=is_choice,
             action=collective,
         )
 
@@ -104,6 +130,10 @@ class _Translator:
         operation = compiled_graph.collective_of(call)
         if operation is not None and operation not in self._collectives:
             kind, op, handles, communicator = compiled_graph.describe_collective(operation)
+            if any(isinstance(handle, ray_nodes.Router) for handle in handles):
+                raise ValueError(
+                    f"{kind} cannot take the node of a stage or a `when`. {ORDERED_ONLY}"
+                )
             self._collectives[operation] = Collective(
                 len(self._collectives),
                 kind,
@@ -123,10 +153,15 @@ class _Translator:
         return operand
 
     def _process(self, handle: Any) -> int:
-        processes = self.bindings.process_by_actor_id
-        process = processes.setdefault(actors.actor_id(handle), len(processes) + 1)
-        self.bindings.actors.setdefault(process, handle)
-        return process
+        numbers, identity = self.bindings.process_by_actor_id, ray_nodes.identity_of(handle)
+        if identity not in numbers:
+            self.processes.append(handle)
+            process = numbers[identity] = len(self.processes)
+            if not isinstance(handle, ray_nodes.Router):
+                self.bindings.actors[process] = handle
+            elif handle.stage:
+                self.bindings.stages[process] = handle.stage
+        return numbers[identity]
 
     def _operand(self, argument: object, may_nest: bool) -> Operand:
         if _is_single_node(argument):
@@ -150,7 +185,7 @@ class _Translator:
             self.hints[value] = TensorHint(**hint)
         return value
 
-    def _value_of(self, node: Any) -> Value:
+    def _value_of(self, node: Any) -> Argument | Result:
         if isinstance(node, InputNode):
             return Argument(... if self._signature.keys else 0)
         if isinstance(node, InputAttributeNode):
@@ -158,6 +193,19 @@ class _Translator:
         if node.is_class_method_output:
             return Result(self._step_ids[node.class_method_call], node.output_idx)
         return Result(self._step_ids[node])
+
+
+def _choice_operands(given: tuple[Any, ...], is_tested: bool) -> tuple[Operand, ...]:
+    """Pairs of what to pass on if true and if false: the condition, the value, and its truths."""
+    if any(isinstance(operand, Nested) for operand in given):
+        raise ValueError(
+            "A branch of `when` has nodes inside a container. Give each branch one node or a "
+            "constant, and use one `when` for each value."
+        )
+    condition, *branches = given
+    tests = [replace(each, truth=truth) for truth in (True, False) for each in branches]
+    choice = [replace(condition, truth=truth) for truth in (True, False)]
+    return *choice, *branches, *(tests if is_tested else ())
 
 
 def _is_single_node(argument: object) -> bool:

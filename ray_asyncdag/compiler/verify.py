@@ -12,11 +12,11 @@ from ray_asyncdag.compiler.tensor_plan import Receive, Reduce, Transmit
 
 def verify(plan: Plan) -> None:
     readers = {edge.value: set(edge.readers) for edge in plan.edges}
-    read_by_process: dict[int, set[Value]] = {process: set() for process in plan.actors}
+    read_by_process: dict[int, set[Value]] = {process: set() for process in range(len(plan.names))}
     for position, step in enumerate(plan.steps):
         if step.id != position:
             raise _refusal(plan, position, f"is numbered {step.id} but stands at {position}")
-        if not read_by_process[step.process] and not step.reads():
+        if not (plan.is_ordered and read_by_process[step.process]) and not step.reads():
             raise _refusal(plan, step.id, "waits for nothing, so it would run without end")
         for value in step.reads():
             _check_read(plan, step, value, readers.get(value, set()))

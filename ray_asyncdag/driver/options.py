@@ -20,6 +20,7 @@ _RAY_OPTIONS = (
     "_default_communicator",
 )
 _OUR_OPTIONS = (
+    "ordered",
     "max_memory",
     "independent_outputs",
     "on_error",
@@ -52,6 +53,8 @@ class Options:
     max_buffered_results: int | None
     overlap_gpu_communication: bool
     default_communicator: Any
+    # None if it depends on whether the graph has a stage.
+    ordered: bool | None
     max_memory: int | None
     independent_outputs: bool
     on_error: Literal["continue", "stop"]
@@ -80,6 +83,7 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
         max_buffered_results=_count(*chosen("_max_buffered_results")),
         overlap_gpu_communication=_flag(*chosen("_overlap_gpu_communication")),
         default_communicator=_communicator(given.get("_default_communicator", "create")),
+        ordered=None if given.get("ordered") is None else _flag("ordered", given["ordered"]),
         max_memory=max_memory and min(max_memory, _LARGEST_MEMORY),
         independent_outputs=_flag("independent_outputs", given.get("independent_outputs")),
         on_error=_one_of("on_error", given.get("on_error"), "continue", "stop"),

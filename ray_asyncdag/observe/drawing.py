@@ -6,14 +6,21 @@ from ray_asyncdag.compiler.depths import depths
 from ray_asyncdag.compiler.outline import Box
 from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.driver.live.live_graph import LiveGraph
-from ray_asyncdag.observe.explain import channel_of
+from ray_asyncdag.driver.session.session import Session
+from ray_asyncdag.observe.explain import channel_of, replicas_of
 from ray_asyncdag.protocol.topology import Topology
 
 _COLOURS = ("#bbdefb", "#ffe0b2", "#c8e6c9", "#e1bee7", "#fff9c4", "#ffcdd2", "#b2dfdb")
 
 
-def _label(plan: Plan, box: Box) -> list[str]:
-    return [f"Actor: {plan.names[box.process]}", box.text] if box.is_call else [box.text]
+def _label(session: Session, box: Box) -> list[str]:
+    step = session.plan.routers.get(box.process)
+    if not box.is_call:
+        return [box.text]
+    if step:
+        count = len(replicas_of(session, box.process))
+        return [session.plan.names[box.process], box.text, f"{count} replicas, {step.stage}"]
+    return [f"Actor: {session.plan.names[box.process]}", box.text]
 
 
 def _channel(plan: Plan, topology: Topology, source: Box, target: Box) -> str:
@@ -43,12 +50,13 @@ def draw(graph: LiveGraph, filename: str, format: str, view: bool, channel_detai
     drawing = graphviz.Digraph("compiled_graph", format=format)
     for number, box in enumerate(boxes):
         colour = _COLOURS[(box.process - 1) % len(_COLOURS)] if box.process else "#eeeeee"
-        label = graphviz.nohtml(as_text(_label(plan, box)))
+        label = graphviz.nohtml(as_text(_label(graph.session, box)))
         shape = "oval" if box.is_call else "box"
         drawing.node(str(number), label, shape=shape, style="filled", fillcolor=colour)
     for number, box in enumerate(boxes):
         for source in box.sources:
-            label = _channel(plan, topology, boxes[source], box) if channel_details else None
+            channel = [_channel(plan, topology, boxes[source], box)] if channel_details else []
+            label = ", ".join([*box.roles_of(source), *channel]) or None
             drawing.edge(str(source), str(number), label)
     drawing.render(filename, view=view)
     return str(drawing.source)
@@ -58,7 +66,9 @@ def as_ascii(graph: LiveGraph) -> str:
     plan, topology, boxes = graph.session.plan, graph.session.topology, graph.outline
     edges = [(source, number) for number, box in enumerate(boxes) for source in box.sources]
     lines = ["Nodes Information:"]
-    lines += [f"{number} [{' '.join(_label(plan, box))!r}]" for number, box in enumerate(boxes)]
+    lines += [
+        f"{number} [{' '.join(_label(graph.session, box))!r}]" for number, box in enumerate(boxes)
+    ]
     lines += ["", "Edges Information:"]
     for source, target in sorted(edges):
         channel = _channel(plan, topology, boxes[source], boxes[target])

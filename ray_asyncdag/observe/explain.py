@@ -1,6 +1,7 @@
 """Describes each actor's schedule, and each edge's channel with the reason for it."""
 
 from ray_asyncdag.compiler.plan import Edge, Plan, Result
+from ray_asyncdag.driver.session.session import Session
 from ray_asyncdag.protocol.topology import Topology
 
 
@@ -17,11 +18,27 @@ def name_of(plan: Plan, edge: Edge) -> str:
     return f"{edge.value} of {source} -> {readers}" if edge.writer else f"{edge.value} -> {readers}"
 
 
-def explain(plan: Plan, topology: Topology) -> str:
-    lines = []
+def replicas_of(session: Session, router: int) -> list[str]:
+    group = session.stages.get(router)
+    return [
+        f"{each.name}, over {'shared memory' if each.is_near else 'the network'}"
+        for each in (list(group.attachments.values()) if group else ())
+        if each.is_open
+    ]
+
+
+def explain(session: Session) -> str:
+    plan, topology, lines = session.plan, session.topology, []
     for process, steps in plan.steps_by_process().items():
-        lines.append(f"{plan.names[process]}, on host {topology.host_of[process]}, runs in order:")
+        if steps[0].stage:
+            how = f"balances calls with {steps[0].stage}"
+        elif steps[0].is_choice:
+            how = "passes one branch on"
+        else:
+            how = "runs in order" if plan.is_ordered else "runs as inputs arrive"
+        lines.append(f"{plan.names[process]}, on host {topology.host_of[process]}, {how}:")
         lines += [f"  {step}" for step in steps]
+        lines += [f"  replica of %{steps[0].id}: {each}" for each in replicas_of(session, process)]
     lines.append("edges:")
     for edge in plan.edges:
         for reader in edge.readers:

@@ -1,5 +1,6 @@
 """Records what each process of a live graph does, on the driver's clock."""
 
+import contextlib
 import io
 import json
 import os
@@ -7,8 +8,12 @@ import struct
 import time
 import weakref
 from pathlib import Path
+from typing import Any
+
+from ray.exceptions import RayError
 
 from ray_asyncdag._native import SPAN_FORMAT, SpanKind
+from ray_asyncdag._ray import actors
 from ray_asyncdag.actor import calls
 from ray_asyncdag.base.background import logger, supervisor
 from ray_asyncdag.base.checks import whole_number
@@ -30,6 +35,8 @@ class Timeline:
 
     def __init__(self, graph: LiveGraph, max_spans: int) -> None:
         self.plan = graph.session.plan
+        self.names = graph.session.names
+        self._clock_of: dict[int, int] = {}
         self.spans: list[Span] = []
         # The number of spans that did not fit, by the name of their process.
         self.dropped: dict[str, int] = {}
@@ -42,7 +49,8 @@ class Timeline:
         if self._graph.driver.is_recording and self._graph in _latest:
             raise RuntimeError("This graph is already recording a timeline. End that one first.")
         _latest[self._graph] = self
-        supervisor.run(self._graph.ask_actors(calls.start_recording, self._capacity))
+        self._graph.life.raise_if_closed()
+        supervisor.run(self._ask_all(calls.start_recording, "start_recording", self._capacity))
         self._graph.driver.start_recording(self._capacity)
         return self
 
@@ -52,7 +60,7 @@ class Timeline:
         recorded = {DRIVER: graph.driver.stop_recording()}
         offsets: dict[int, int] = {}
         if graph.life.cause is None:
-            recorded |= supervisor.run(graph.ask_actors(calls.stop_recording))
+            recorded |= supervisor.run(self._ask_all(calls.stop_recording, "stop_recording"))
             offsets = supervisor.run(self._clock_offsets())
         else:
             logger.warning(
@@ -63,23 +71,35 @@ class Timeline:
             for process, (data, _) in recorded.items()
             for begin, end, execution, step, kind in _SPAN.iter_unpack(data)
         ]
-        self.spans = aligned(spans, offsets, graph.session.topology.host_of)
-        self.dropped = {self.plan.names[s]: count for s, (_, count) in recorded.items() if count}
+        self.spans = aligned(spans, offsets, self._clock_of)
+        self.dropped = {self.names[s]: count for s, (_, count) in recorded.items() if count}
         self._has_recorded = True
         if self.dropped:
             logger.warning("The timeline dropped later spans: %s. Raise max_spans.", self.dropped)
 
+    async def _ask_all(self, function: Any, method: str, *args: Any) -> dict[int, Any]:
+        session = self._graph.session
+        self.names |= session.names
+        self._clock_of |= dict(enumerate(session.topology.host_of))
+        for router, group in session.stages.items():
+            for slot, each in group.attachments.items():
+                # A replica on another host than its router's is taken to have a clock of its own.
+                self._clock_of[slot] = self._clock_of[router] if each.is_near else slot
+        return await session.ask_actors(function, *args) | await session.ask_routers(method, *args)
+
     async def _clock_offsets(self) -> dict[int, int]:
-        """How far each other host's clock is ahead, to within half of the best round trip."""
+        """How far each other clock is ahead, to within half of the best round trip."""
         offsets = {}
-        for host in self._graph.session.topology.hosts[1:]:
-            readings = []
-            for _ in range(_CLOCK_READINGS):
-                before = time.monotonic_ns()
-                asked = await self._graph.actors.ask(calls.clock, {host.hub: ()}, at_once=True)
-                after = time.monotonic_ns()
-                readings.append((after - before, asked.popitem()[1] - (before + after) // 2))
-            offsets[host.index] = min(readings)[1]
+        for process, clock in self._clock_of.items():
+            if (
+                clock
+                and clock not in offsets
+                and (address := self._graph.session.address_of(process))
+            ):
+                with contextlib.suppress(RayError):
+                    offsets[clock] = min([await _read(address[0]) for _ in range(_CLOCK_READINGS)])[
+                        1
+                    ]
         return offsets
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -101,13 +121,23 @@ class Timeline:
         return image.getvalue()
 
 
-def aligned(spans: list[Span], offsets: dict[int, int], host_of: list[int]) -> list[Span]:
+async def _read(actor: actors.Handle) -> tuple[int, int]:
+    """The round trip, and how far the actor's clock is ahead."""
+    before = time.monotonic_ns()
+    theirs = await actors.call_at_once(actor, calls.clock)
+    after = time.monotonic_ns()
+    return after - before, theirs - (before + after) // 2
+
+
+def aligned(spans: list[Span], offsets: dict[int, int], host_of: Any) -> list[Span]:
     """No call begins before its execution was submitted, or ends after its result was seen."""
     if not offsets:
         return spans
     submitted = {span.execution: span.begin for span in spans if span.kind is SpanKind.SUBMITTING}
     seen = {span.execution: span.end for span in spans if span.kind is SpanKind.RESULT}
-    far = [span for span in spans if span.kind is SpanKind.CALL and host_of[span.process]]
+    far = [
+        span for span in spans if span.kind is SpanKind.CALL and host_of[span.process] in offsets
+    ]
     for span in far:
         if span.execution in seen:
             host = host_of[span.process]

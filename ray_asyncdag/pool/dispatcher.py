@@ -1,40 +1,23 @@
-"""A pool's state: its replicas and its backlog.
+"""A pool's state: its replicas, its backlog and the calls that are under way.
 
-A caller sends only its own request, and only if a replica can take it at once. All the rest
-happens on the watcher's thread, where no Ctrl-C can come between two steps.
+Whoever submits or waits moves it on, under the lock. Ctrl-C may cut that short at any line, so
+every change is made in an order that the next `tend` can finish or undo.
 """
 
-import asyncio
+import itertools
 import threading
-import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from ray.exceptions import ActorDiedError, RayTaskError
-
-from ray_asyncdag.base import callbacks
-from ray_asyncdag.base.background import Tasks, call_on, watcher
-from ray_asyncdag.base.futures import Future
-from ray_asyncdag.driver.live import submitting
-from ray_asyncdag.errors import BacklogFullError, GraphClosedError, NoReplicaError
+from ray_asyncdag import _native
+from ray_asyncdag.base.batches import PLAIN_ACTORS_CALLS, Balancing
+from ray_asyncdag.errors import BacklogFullError, NoReplicaError
 from ray_asyncdag.pool.requests import Call, Replica, Request
 
-# Nothing tells the pool when a replica has restarted, or has room or memory again.
+# Nothing tells the pool when a replica has restarted, or has room in its graph again.
 _READY_CHECK_SECONDS = 0.005
-
-_Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class Limits:
-    in_flight: int
-    backlog: int | None
-    retries: int
-    batch_size: int | None
-    batch_wait: float
 
 
 @dataclass(frozen=True)
@@ -48,338 +31,218 @@ class PoolStats:
 
 
 class Dispatcher:
-    def __init__(self, limits: Limits) -> None:
-        self.unfinished_callbacks: set[object] = set()
-        self._limits, self._is_batched = limits, limits.batch_size is not None
-        self._lock = threading.RLock()
-        self._replicas: list[Replica] = []
-        # Those that get no more requests, but still have some.
-        self._leaving: list[Replica] = []
-        self._backlog: deque[Request] = deque()
-        self._callers_calls: deque[Call] = deque()
-        self.last_call_bytes = 0
-        self._sent = self._retried = self._lost = 0
-        self._is_closed = self._is_due = False
-        self._is_drained: Future[None] = Future()
-        self._timer: asyncio.TimerHandle | None = None
-        self._tasks = Tasks()
-        is_over = self._is_over = asyncio.Event()
-        self._loop = watcher.spawn(is_over.wait())
-        weakref.finalize(self, call_on, self._loop, is_over.set).atexit = False
+    def __init__(self, balancing: Balancing, max_backlog: int | None) -> None:
+        self.lock = threading.RLock()
+        self.backlog = _native.Balancer(balancing.batch_size or 1, balancing.batch_wait_nanoseconds)
+        self.replicas: dict[int, Replica] = {}
+        # These also include the replicas that get no more requests, but still have some.
+        self.all_replicas: list[Replica] = []
+        # The callbacks of the requests that have any, and those of them that have finished.
+        self.listened: dict[Request, list[Callable[[Any], object]]] = {}
+        self.to_tell: deque[Request] = deque()
+        self.is_closed = False
+        self._in_flight = balancing.in_flight or PLAIN_ACTORS_CALLS
+        self._batch_size, self._retries = balancing.batch_size, balancing.retries
+        self._max_backlog = max_backlog
+        self._numbers = itertools.count()
+        self._retried = self._lost = 0
 
     @property
     def capacity(self) -> int:
-        return max(len(self._replicas), 1) * self._limits.in_flight * (self._limits.batch_size or 1)
+        return (len(self.replicas) or 1) * self._in_flight * (self._batch_size or 1)
 
     def add(self, replica: Replica) -> None:
-        def admit() -> None:
-            if self._is_closed:
+        with self.lock:
+            if self.is_closed:
                 raise ValueError("The pool is closed.")
-            if any(known.given == replica.given for known in self._replicas):
+            if any(known.given == replica.given for known in self.replicas.values()):
                 raise ValueError("That replica is in the pool already.")
-            self._replicas.append(replica)
+            replica.number = next(self._numbers)
+            self.all_replicas = [*self.all_replicas, replica]
+            self.backlog.add(replica.number, self._in_flight)
+            self.replicas[replica.number] = replica
 
-        try:
-            self._change(admit)
-        except ValueError:
-            replica.dismiss()
-            raise
+    def take_out(self, given: Any) -> Replica:
+        with self.lock:
+            for replica in self.replicas.values():
+                if replica.given == given:
+                    return self.replicas.pop(replica.number)
+        raise ValueError("That replica is not in the pool. It may have died.")
 
-    def remove(self, given: Any) -> None:
-        def take_out() -> Replica:
-            replica = next((known for known in self._replicas if known.given == given), None)
-            if replica is None:
-                raise ValueError("That replica is not in the pool. It may have died.")
-            self._retire(replica)
-            return replica
+    def forget_replicas(self) -> None:
+        self.replicas, self.all_replicas = {}, []
 
-        replica = self._change(take_out)
-        replica.is_drained.result()
-        replica.dismiss()
-
-    def close(self, cancel_waiting: bool) -> None:
-        def stop_taking() -> list[Request]:
-            self._is_closed = True
-            return [request for request in self._backlog if not request.has_started]
-
-        for request in self._change(stop_taking):
-            if cancel_waiting:
-                request.future.cancel()
-        self._is_drained.result()
-        callbacks.wait_for(self.unfinished_callbacks)
-        for replica in self._replicas:
-            replica.dismiss()
-        self._replicas = []
-        call_on(self._loop, self._is_over.set)
-
-    def _retire(self, replica: Replica) -> None:
-        others = [known for known in self._replicas if known is not replica]
-        self._replicas, self._leaving = others, [*self._leaving, replica]
+    def is_busy(self) -> bool:
+        with self.lock:
+            return bool(
+                self.backlog or self.listened or any(each.calls for each in self.all_replicas)
+            )
 
     def submit(self, request: Request, counts_as_backlog: bool) -> None:
         args, kwargs = request.arguments
-        if self._is_batched and (len(args) != 1 or kwargs):
+        if self._batch_size and (len(args) != 1 or kwargs):
             raise TypeError("With max_batch_size, a request must be exactly one positional value.")
-        call = Call([request])
-        try:
-            if not self._send_at_once(call):
-                self._enqueue(request, counts_as_backlog)
-            self._hand_over(call)
-        except BaseException:
-            # Ctrl-C may have come between any two steps.
-            self._is_due = False
-            self._hand_over(call)
-            raise
-
-    def _send_at_once(self, call: Call) -> bool:
-        with self._lock:
-            self._check_open()
-            must_wait = self._backlog or self._is_batched or self._limits.retries
-            if must_wait or (replica := self._least_busy(call.batch[0])) is None:
-                return False
-            self._reserve(call, replica)
-        (request,) = call.batch
-        try:
-            outcome = replica.graph.live.driver.submit(*call.arguments(False), False)
-        except Exception as error:
-            request.future.set_exception(error)
-            return True
-        if isinstance(outcome, int):
-            return False
-        request.future.set_running_or_notify_cancel()
-        call.start(outcome)
-        return True
-
-    def _enqueue(self, request: Request, counts_as_backlog: bool) -> None:
+        with self.lock:
+            self.tend()
+            if self.is_closed:
+                raise RuntimeError("This pool is closed. Make a new one.")
+            if not self.replicas:
+                raise _no_replica()
+            if not (self._batch_size or self._retries or self.backlog) and self._send_now(request):
+                return
         try:
             request.capture()
         except Exception as error:
-            request.future.set_exception(error)
+            request.error = error
             return
-        with self._lock:
-            self._check_open()
-            if counts_as_backlog and self._limits.backlog is not None:
-                self._check_backlog(self._limits.backlog)
-            self._backlog.append(request)
+        request.retries_left = self._retries
+        with self.lock:
+            if self.is_closed:
+                raise RuntimeError("This pool is closed. Make a new one.")
+            if counts_as_backlog and self._max_backlog is not None:
+                self._check_backlog(self._max_backlog)
+            self.backlog.push(request)
+            self._dispatch()
 
-    def _hand_over(self, call: Call) -> None:
-        if hasattr(call, "replica"):
-            self._callers_calls.append(call)
-        if not self._is_due:
-            self._is_due = True
-            call_on(self._loop, self._tend)
+    def _send_now(self, request: Request) -> bool:
+        """The arguments are not captured, so nothing may be left to send them later."""
+        if (number := self.backlog.least_busy(self._is_ready)) is None:
+            return False
+        call = self._send(self.replicas[number], [request])
+        if call.result is None and request.error is None:
+            self._release(call)
+        return not request.is_waiting()
 
-    def _change(self, change: Callable[[], _Result]) -> _Result:
-        """The watcher looks at the state afterwards, even if Ctrl-C has cut the change short."""
-        try:
-            with self._lock:
-                result = change()
-            call_on(self._loop, self._tend)
-        except BaseException:
-            call_on(self._loop, self._tend)
-            raise
-        return result
-
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise RuntimeError("This pool is closed. Make a new one.")
-        if not self._replicas:
-            raise _no_replica()
+    def _is_ready(self, number: int) -> bool:
+        """Not while it restarts, or others fill its graph."""
+        return number in self.replicas and self.replicas[number].graph.live.driver.room > 0
 
     def _check_backlog(self, limit: int) -> None:
         # Requests that wait only for their batch to fill are no sign of overload.
-        ready = filter(Replica.is_ready, self._replicas)
-        free = sum(self._limits.in_flight - len(replica.calls) for replica in ready)
-        room = limit + free * (self._limits.batch_size or 1)
-        if len(self._backlog) >= room:
-            for cancelled in [request for request in self._backlog if request.future.cancelled()]:
-                self._backlog.remove(cancelled)
-                cancelled.future.set_running_or_notify_cancel()
-        if len(self._backlog) >= room:
+        ready = [each for number, each in self.replicas.items() if self._is_ready(number)]
+        free = sum(self._in_flight - len(replica.calls) for replica in ready)
+        room = limit + free * (self._batch_size or 1)
+        if len(self.backlog) >= room:
+            self.backlog.keep_only(Request.is_waiting)
+        if len(self.backlog) >= room:
             raise BacklogFullError(
                 f"All replicas are busy and {limit} requests are waiting, which is max_backlog. "
                 "Try again later, or add replicas."
             )
 
-    def _least_busy(self, request: Request) -> Replica | None:
-        # Results that a slow caller of `map` has not read yet must not fill a replica's memory.
-        can_wait = not request.has_started and request.is_ahead()
-        best, least = None, (self._limits.in_flight, 0)
-        for replica in self._replicas:
-            load = len(replica.calls), replica.last_used
-            if load < least and replica.is_ready() and (not can_wait or replica.has_spare_memory()):
-                best, least = replica, load
-        return best
+    def tend(self) -> None:
+        """Call with the lock. Frees the places of finished calls, and fills them."""
+        for replica in self.all_replicas:
+            for call in replica.calls:
+                if call.result is None and not call.waits_for_memory and not call.take_answer():
+                    # Ctrl-C came before its submit.
+                    self._release(call)
+                elif call.result is not None and call.result.done():
+                    self._release(call)
+            if replica.number not in self.replicas or replica.is_gone():
+                self._let_go(replica)
+        if self.backlog:
+            self._dispatch()
 
-    def _reserve(self, call: Call, replica: Replica) -> None:
-        self._sent += 1
-        call.replica, replica.last_used = replica, self._sent
-        replica.calls.add(call)
+    def seconds_until_due(self) -> float:
+        """After this long, `tend` may have work although no call has finished."""
+        due = self.backlog.seconds_until_due() if self.backlog else 0
+        return min(due, _READY_CHECK_SECONDS) if due > 0 else _READY_CHECK_SECONDS
 
-    def stats(self) -> PoolStats:
-        with self._lock:
-            return PoolStats(
-                backlog=sum(not request.future.cancelled() for request in self._backlog),
-                retried=self._retried,
-                lost_replicas=self._lost,
-                in_flight=tuple(sum(len(c.batch) for c in each.calls) for each in self._replicas),
-                finished=tuple(replica.finished for replica in self._replicas),
-            )
-
-    # From here on, everything runs on the watcher's thread.
-
-    def _tend(self) -> None:
-        self._is_due = False
-        while self._callers_calls:
-            call = self._callers_calls.popleft()
-            if call.result is None:
-                self._release(call, again=[], finished=0)
-            else:
-                self._watch(call)
-        self._dispatch()
-        self._tell_who_waits()
+    def _let_go(self, replica: Replica) -> None:
+        self._lost += self.replicas.pop(replica.number, None) is not None
+        self.backlog.remove(replica.number)
+        if not replica.calls:
+            self.all_replicas = [each for each in self.all_replicas if each is not replica]
 
     def _dispatch(self) -> None:
-        while self._backlog:
-            with self._lock:
-                if not self._backlog:
-                    return
-                replica = self._least_busy(self._backlog[0])
-                if replica is None and self._replicas:
-                    if any(len(each.calls) < self._limits.in_flight for each in self._replicas):
-                        self._tend_in(_READY_CHECK_SECONDS)
-                    return
-                call = Call(self._next_batch(is_urgent=replica is None))
-                if not call.batch:
-                    return
-                if replica is not None:
-                    self._reserve(call, replica)
-            if replica is None:
-                _fail(call.batch, _no_replica())
-            elif not self._send(call):
-                self._tend_in(_READY_CHECK_SECONDS)
+        backlog = self.backlog
+        while backlog:
+            number = backlog.least_busy(self._is_ready)
+            if number is None and self.replicas:
                 return
+            peeked = backlog.peek_batch(Request.is_waiting)
+            if number is None:
+                for request in peeked:
+                    self.fail(request, _no_replica())
+            elif peeked:
+                if not (self.is_closed or backlog.seconds_until_due() <= 0):
+                    return
+                # A repair after Ctrl-C may have queued a request twice.
+                batch = peeked[:1] if peeked[0].goes_alone else list(dict.fromkeys(peeked))
+                call = self._send(self.replicas[number], batch)
+                if call.answers == [0]:
+                    self._release(call)
+                    return
+                call.waits_for_memory = call.result is None and bool(call.answers)
 
-    def _next_batch(self, is_urgent: bool) -> list[Request]:
-        backlog, size = self._backlog, self._limits.batch_size or 1
-        if backlog and backlog[0].goes_alone:
-            return [backlog.popleft()]
-        if 0 < len(backlog) < size and not (is_urgent or self._is_closed):
-            wait = backlog[0].arrival + self._limits.batch_wait - time.monotonic()
-            if wait > 0:
-                self._tend_in(wait)
-                return []
-        batch: list[Request] = []
-        while backlog and len(batch) < size:
-            request = backlog.popleft()
-            if request.has_started or request.future.set_running_or_notify_cancel():
-                request.has_started = True
-                batch.append(request)
-        return batch
-
-    def _tend_in(self, seconds: float) -> None:
-        when, timer = self._loop.time() + min(seconds, threading.TIMEOUT_MAX), self._timer
-        if timer is None or when < timer.when():
-            if timer is not None:
-                timer.cancel()
-            self._timer = self._loop.call_at(when, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer = None
-        self._tend()
-
-    def _send(self, call: Call) -> bool:
-        """False if the replica turned out not to be ready."""
-        graph = call.replica.graph
+    def _send(self, replica: Replica, batch: list[Request]) -> Call:
+        call = Call(replica, batch, self._batch_size is not None)
+        replica.calls = [*replica.calls, call]
+        self.backlog.set_calls(replica.number, len(replica.calls))
+        for request in batch:
+            request.call = call
         try:
-            graph.live.life.raise_if_closed()
-            arguments = call.arguments(self._is_batched)
-            outcome = graph.live.driver.submit(*arguments, False)
+            call.submit()
         except Exception as error:
-            self._on_refused(call, error)
-            return True
-        if not isinstance(outcome, int):
-            call.start(outcome)
-            self._watch(call)
-        elif outcome:
-            self._tasks.start(self._send_when_it_fits(call, *arguments))
+            self.refuse(call, error)
         else:
-            self._release(call, again=call.batch, finished=0)
-        return bool(outcome)
+            self.start(call)
+        return call
 
-    async def _send_when_it_fits(self, call: Call, args: Any, kwargs: Any) -> None:
-        try:
-            call.start(await submitting.submit_async(call.replica.graph.live, args, kwargs))
-        except Exception as error:
-            self._on_refused(call, error)
-            self._tend()
-        else:
-            self._watch(call)
+    def start(self, call: Call) -> None:
+        if call.take_answer():
+            for request in call.batch:
+                request.was_sent = True
+                request.tell_of_change()
 
-    def _on_refused(self, call: Call, error: Exception) -> None:
+    def refuse(self, call: Call, error: Exception) -> None:
         """None of its requests has run, so they can be sent again whatever the limit on retries."""
-        is_gone = call.replica.graph.is_teardown
-        if is_gone or len(call.batch) > 1:
+        if call.replica.graph.is_teardown:
+            self._retried += len(call.batch)
+        elif len(call.batch) == 1:
+            self.fail(call.batch[0], error)
+        else:
             # Each goes by itself, so that only the one that is at fault fails.
-            for request in () if is_gone else call.batch:
+            for request in call.batch:
                 request.goes_alone = True
-            self._retried += len(call.batch) if is_gone else 0
-            self._release(call, again=call.batch, finished=0)
-        else:
-            self._release(call, again=[], finished=1)
-            _fail(call.batch, error)
+        self._release(call)
 
-    def _watch(self, call: Call) -> None:
-        if not call.is_watched:
-            assert call.result is not None
-            call.is_watched, self.last_call_bytes = True, call.result.execution.input_bytes
-            call.result.call_when_done(lambda _: self._on_done(call))
+    def fail(self, request: Request, error: BaseException) -> None:
+        if request in self.listened:
+            self.to_tell.append(request)
+        request.error = error
+        request.tell_of_change()
 
-    def _on_done(self, call: Call) -> None:
-        results, error = call.outcome(self._is_batched)
-        again = []
-        has_ended = isinstance(error, ActorDiedError | GraphClosedError)
-        if has_ended and not isinstance(error, RayTaskError):
-            again = [request for request in call.batch if request.retries < self._limits.retries]
-            for request in again:
-                request.retries += 1
-            self._retried += len(again)
-        self._release(call, again, finished=len(call.batch) - len(again))
-        self._dispatch()
-        if error is None:
-            for request, result in zip(call.batch, results, strict=True):
-                request.future.set_result(result)
-        else:
-            _fail([request for request in call.batch if request not in again], error)
-        self._tell_who_waits()
+    def _release(self, call: Call) -> None:
+        """Requests that did not run, or are to run again, go back to the front of the backlog."""
+        replica, has_run = call.replica, call.result is not None
+        for request in reversed(call.batch):
+            if request.call is not call:
+                continue
+            if request.done():
+                replica.finished += 1
+                if request in self.listened:
+                    self.to_tell.append(request)
+                continue
+            if request.is_captured:
+                self.backlog.push_again(request)
+            self._retried += has_run
+            request.call, request.retries_left = None, request.retries_left - has_run
+        others = [each for each in replica.calls if each is not call]
+        self.backlog.set_calls(replica.number, len(others))
+        replica.calls, call.batch = others, []
 
-    def _release(self, call: Call, again: list[Request], finished: int) -> None:
-        replica = call.replica
-        with self._lock:
-            replica.calls.discard(call)
-            replica.finished += finished
-            self._backlog.extendleft(reversed(again))
-            if replica.graph.is_teardown and replica in self._replicas:
-                self._retire(replica)
-                self._lost += 1
-
-    def _tell_who_waits(self) -> None:
-        if not (self._leaving or self._is_closed):
-            return
-        with self._lock:
-            drained = [replica.is_drained for replica in self._leaving if not replica.calls]
-            self._leaving = [replica for replica in self._leaving if replica.calls]
-            is_busy = self._backlog or self._leaving or any(each.calls for each in self._replicas)
-            if self._is_closed and not is_busy:
-                drained.append(self._is_drained)
-        for future in drained:
-            if not future.done():
-                future.set_result(None)
-
-
-def _fail(requests: list[Request], error: Exception) -> None:
-    for request in requests:
-        request.future.set_exception(error)
+    def stats(self) -> PoolStats:
+        with self.lock:
+            replicas = self.replicas.values()
+            return PoolStats(
+                backlog=len({*filter(Request.is_waiting, self.backlog.waiting())}),
+                retried=self._retried,
+                lost_replicas=self._lost,
+                in_flight=tuple(sum(len(call.batch) for call in each.calls) for each in replicas),
+                finished=tuple(replica.finished for replica in replicas),
+            )
 
 
 def _no_replica() -> NoReplicaError:

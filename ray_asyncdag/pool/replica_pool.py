@@ -12,11 +12,14 @@ from ray.dag import InputNode
 from ray_asyncdag._ray import serialization
 from ray_asyncdag.api import mapping
 from ray_asyncdag.api.graph import CompiledDAG, compile
-from ray_asyncdag.base.checks import whole_number
-from ray_asyncdag.base.futures import Future, UsersFuture
-from ray_asyncdag.pool.dispatcher import Dispatcher, Limits, PoolStats
+from ray_asyncdag.api.submitted import SubmittedFuture
+from ray_asyncdag.base import callbacks
+from ray_asyncdag.base.batches import Balancing
+from ray_asyncdag.base.checks import seconds, whole_number
+from ray_asyncdag.pool.dispatcher import Dispatcher, PoolStats
 from ray_asyncdag.pool.pipeline import PoolPipeline
-from ray_asyncdag.pool.requests import Replica, Request
+from ray_asyncdag.pool.requests import Replica
+from ray_asyncdag.pool.tending import TendedRequest, Tending
 
 
 def _call_method(name: str, instance: object, call: tuple[Any, Any]) -> Any:
@@ -43,19 +46,12 @@ class ReplicaPool:
         max_batch_size: int | None = None,
         batch_wait_s: float = 0.0,
     ) -> None:
-        if not batch_wait_s >= 0 or (batch_wait_s and max_batch_size is None):
-            raise ValueError("batch_wait_s must be 0 or more seconds, and needs max_batch_size.")
-        limits = Limits(
-            in_flight=whole_number("max_in_flight", max_in_flight),
-            backlog=None if max_backlog is None else whole_number("max_backlog", max_backlog, 0),
-            retries=whole_number("max_retries", max_retries, 0),
-            batch_size=None
-            if max_batch_size is None
-            else whole_number("max_batch_size", max_batch_size),
-            batch_wait=batch_wait_s,
-        )
+        balancing = Balancing.checked(max_in_flight, max_batch_size, batch_wait_s, max_retries)
+        backlog = None if max_backlog is None else whole_number("max_backlog", max_backlog, 0)
         self._method = method
-        self._dispatcher = Dispatcher(limits)
+        self._dispatcher = Dispatcher(balancing, backlog)
+        self._tending = Tending(self._dispatcher)
+        self._unfinished_callbacks: set[object] = set()
         if not (replicas := list(replicas)):
             raise ValueError("A ReplicaPool needs at least one replica.")
         try:
@@ -67,7 +63,7 @@ class ReplicaPool:
 
     def add(self, replica: Any) -> None:
         if isinstance(replica, CompiledDAG):
-            self._dispatcher.add(Replica(replica, replica, is_ours=False))
+            self._add(Replica(replica, replica, is_ours=False))
             return
         if not isinstance(replica, ActorHandle) or self._method is None:
             raise TypeError(
@@ -81,30 +77,61 @@ class ReplicaPool:
             dag: Any = replica.__ray_call__.bind(
                 functools.partial(_call_method, self._method), call
             )
-        self._dispatcher.add(Replica(replica, compile(dag), is_ours=True))
+        self._add(Replica(replica, compile(dag, restart=True), is_ours=True))
 
-    def remove(self, replica: Any) -> None:
-        """Sends it nothing more, and waits for the requests that it has."""
-        self._dispatcher.remove(replica)
+    def _add(self, replica: Replica) -> None:
+        try:
+            self._dispatcher.add(replica)
+        except ValueError:
+            replica.dismiss()
+            raise
+        self._tending.tend()
+
+    def remove(self, replica: Any, timeout: float | None = None) -> None:
+        """Sends it nothing more, and waits for the requests that it has.
+
+        After a TimeoutError it still leaves, once they have finished.
+        """
+        timeout = seconds("timeout", timeout)
+        leaving = self._dispatcher.take_out(replica)
+        if not self._tending.wait_until(lambda: not leaving.calls, timeout):
+            raise TimeoutError(
+                f"The replica still had requests after {timeout} s. It gets no more, and leaves "
+                "when they have finished or its actor is killed."
+            )
+        leaving.dismiss()
+
+    async def add_async(self, replica: Any) -> None:
+        await asyncio.to_thread(self.add, replica)
+
+    async def remove_async(self, replica: Any, timeout: float | None = None) -> None:
+        await asyncio.to_thread(self.remove, replica, timeout)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
         """Never blocks. A future that is cancelled before its request is sent never runs."""
-        future = UsersFuture()
-        future.unfinished = self._dispatcher.unfinished_callbacks
-        self._dispatcher.submit(Request((args, kwargs), future), counts_as_backlog=True)
-        return future
+        self._tending.submit(request := TendedRequest(self._tending, args, kwargs), True)
+        return SubmittedFuture(request, self._unfinished_callbacks)
 
     async def submit_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns the result. Cancelling it has the same effect as for `submit`."""
-        future: Future[Any] = Future()
-        self._dispatcher.submit(Request((args, kwargs), future), counts_as_backlog=True)
-        return await asyncio.wrap_future(future)
+        self._tending.submit(request := TendedRequest(self._tending, args, kwargs), True)
+        try:
+            await request.wait_async()
+        except asyncio.CancelledError:
+            request.cancel_execution()
+            raise
+        if request.is_cancelled():
+            raise asyncio.CancelledError
+        value, error = request.outcome()
+        if error is not None:
+            raise error
+        return value
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, progress: bool = False
     ) -> Iterator[Any]:
         """Yields each item's result. It keeps the replicas busy, and ignores `max_backlog`."""
-        return mapping.map_items(PoolPipeline(self._dispatcher, ordered), items, progress)
+        return mapping.map_items(PoolPipeline(self._tending, ordered), items, progress)
 
     def amap(
         self,
@@ -114,14 +141,24 @@ class ReplicaPool:
         progress: bool = False,
     ) -> AsyncIterator[Any]:
         """Like `map`, for `async for`."""
-        return mapping.map_items_async(PoolPipeline(self._dispatcher, ordered), items, progress)
+        return mapping.map_items_async(PoolPipeline(self._tending, ordered), items, progress)
 
     def stats(self) -> PoolStats:
+        self._tending.tend()
         return self._dispatcher.stats()
 
     def close(self, cancel_waiting: bool = False) -> None:
         """Finishes the requests that were submitted, and ends the graphs that it compiled."""
-        self._dispatcher.close(cancel_waiting)
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            dispatcher.is_closed = True
+            for request in dispatcher.backlog.waiting() if cancel_waiting else ():
+                request.cancel_execution()
+        self._tending.wait_until(lambda: not dispatcher.is_busy())
+        callbacks.wait_for(self._unfinished_callbacks)
+        for replica in dispatcher.all_replicas:
+            replica.dismiss()
+        dispatcher.forget_replicas()
 
     def __enter__(self) -> "ReplicaPool":
         return self

@@ -1,31 +1,38 @@
-"""A pool's requests, and the calls that carry them to a replica."""
+"""A pool's requests, its replicas, and the calls that carry the former to the latter."""
 
-import time
-from collections.abc import Callable, Mapping
+import concurrent.futures
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray.exceptions import ActorDiedError
+
 from ray_asyncdag import _native
+from ray_asyncdag._ray import actors
 from ray_asyncdag.api.graph import CompiledDAG
-from ray_asyncdag.base.futures import Future
-from ray_asyncdag.driver.live.result import Result
+from ray_asyncdag.base.batches import rows_of
+from ray_asyncdag.driver.live.lifecycle import State
+from ray_asyncdag.driver.live.result import Outcome, Result
+from ray_asyncdag.errors import GraphClosedError
 
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-@dataclass(slots=True, eq=False)
 class Request:
-    # Or a Captured that holds them.
-    arguments: Any
-    future: Any
-    # Whether it belongs to a `map` whose caller has results still to read.
-    is_ahead: Callable[[], bool] = bool
-    arrival: float = field(default_factory=time.monotonic)
-    has_started: bool = False
-    goes_alone: bool = False
-    retries: int = 0
+    # The call that it is a part of. It has none while it waits in the backlog.
+    call: "Call | None" = None
+    # Set if it has ended without a call.
+    error: BaseException | None = None
+    is_captured = was_sent = goes_alone = False
+    retries_left = 0
+    # Called when it gets a call or an error, which may be more than once.
+    on_change: Callable[[], None] | None = None
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Or a Captured that holds them.
+        self.arguments: Any = args, kwargs
 
     def capture(self) -> None:
         """For a request that may be sent after the caller has gone on to change its arguments."""
@@ -34,6 +41,28 @@ class Request:
             self.arguments = _native.capture(self.arguments)
         elif args and type(args[0]) not in _IMMUTABLE:
             self.arguments = (_native.capture(args[0]),), {}
+        self.is_captured = True
+
+    def is_waiting(self) -> bool:
+        return self.call is None and self.error is None
+
+    def is_cancelled(self) -> bool:
+        return isinstance(self.error, concurrent.futures.CancelledError)
+
+    def done(self) -> bool:
+        if (call := self.call) is None or (result := call.result) is None:
+            return self.error is not None
+        return result.done() and not (self.retries_left and call.was_lost())
+
+    def outcome(self) -> Outcome:
+        if self.error is not None:
+            return None, self.error
+        assert self.call is not None
+        return self.call.outcome_of(self)
+
+    def tell_of_change(self) -> None:
+        if self.on_change is not None:
+            self.on_change()
 
 
 @dataclass(eq=False)
@@ -42,14 +71,16 @@ class Replica:
     graph: CompiledDAG
     # A graph that the pool compiled takes all the arguments as one value.
     is_ours: bool
-    calls: set["Call"] = field(default_factory=set)
+    number: int = 0
+    calls: list["Call"] = field(default_factory=list)
     finished: int = 0
-    last_used: int = 0
-    is_drained: Future[None] = field(default_factory=Future)
 
-    def is_ready(self) -> bool:
-        """False while it restarts, or others fill its graph. Sending to an ended one shows that."""
-        return bool(self.graph.live.driver.room or self.graph.is_teardown)
+    def is_gone(self) -> bool:
+        """Ray may know that an actor is dead for good a moment before its graph has given up."""
+        life = self.graph.live.life
+        if life.state is State.RUNNING:
+            return False
+        return life.cause is not None or (self.is_ours and actors.is_dead(self.given))
 
     def has_spare_memory(self) -> bool:
         memory = self.graph.live.session.memory
@@ -64,48 +95,60 @@ class Replica:
 
 
 class Call:
-    """One execution on one replica."""
+    """One execution on one replica. Its value is decoded by whoever first asks for it."""
 
-    __slots__ = ("batch", "is_watched", "replica", "result")
+    result: Result | None = None
+    waits_for_memory = is_watched = False
 
-    replica: Replica
-
-    def __init__(self, batch: list[Request]) -> None:
+    def __init__(self, replica: Replica, batch: list[Request], is_batch: bool) -> None:
+        self.replica, self._is_batch = replica, is_batch
+        # Emptied once the call is over, since its requests refer to it.
         self.batch = batch
-        self.result: Result | None = None
-        self.is_watched = False
+        self._ids = list(map(id, batch)) if is_batch else []
+        # What the driver answered to the submit: an execution, or a number if it had no room.
+        self.answers: list[Any] = []
+        self._outcomes: dict[int, Outcome] = {}
 
-    def arguments(self, is_batch: bool) -> Arguments:
+    def arguments(self) -> Arguments:
         given = self.batch[0].arguments
-        if is_batch:
+        if self._is_batch:
             given = ([request.arguments[0][0] for request in self.batch],), {}
         if self.replica.is_ours:
             return (given,), {}
         return given.decode() if isinstance(given, _native.Captured) else given  # type: ignore[no-any-return]
 
-    def start(self, execution: _native.Execution) -> None:
-        graph = self.replica.graph
-        self.result = Result(graph, execution, graph.live.whole_result)
-
-    def outcome(self, is_batch: bool) -> tuple[list[Any], Exception | None]:
-        """A result for each request, or the error of them all."""
-        assert self.result is not None
-        try:
-            value = self.result.value()
-            return _rows(value, len(self.batch)) if is_batch else [value], None
-        except Exception as error:
-            return [], error
-
-
-def _rows(result: Any, count: int) -> list[Any]:
-    """By position: `[]` takes a label for pandas, and a column for an Arrow table."""
-    is_indexed = hasattr(result, "__getitem__") and not isinstance(result, str | bytes | Mapping)
-    if not is_indexed or len(result) != count:
-        raise ValueError(
-            f"A replica was given a batch of {count} requests, and must return a list of "
-            f"{count} results, not this {type(result).__name__}."
+    def submit(self) -> None:
+        args, kwargs = self.arguments()
+        # No Python runs between the submit and the list, so Ctrl-C cannot lose an execution.
+        self.answers.extend(
+            map(self.replica.graph.live.driver.submit, (args,), (kwargs,), (False,))
         )
-    if hasattr(type(result), "num_columns") and hasattr(result, "to_pylist"):
-        return list(result.to_pylist())
-    rows = getattr(result, "iloc", result)
-    return [rows[position] for position in range(count)]
+
+    def take_answer(self) -> bool:
+        """Whether it is running."""
+        if self.answers and not isinstance(execution := self.answers[-1], int):
+            graph = self.replica.graph
+            self.result = Result(graph, execution, graph.live.whole_result)
+        return self.result is not None
+
+    def was_lost(self) -> bool:
+        """For one that is done: whether its replica ended, as opposed to its method failing."""
+        assert self.result is not None
+        failure = self.result.execution.failure(self.result.output)
+        return isinstance(failure, ActorDiedError | GraphClosedError)
+
+    def outcome_of(self, request: Request) -> Outcome:
+        assert self.result is not None
+        if not self._is_batch:
+            return self.result.outcome()
+        if id(request) not in self._outcomes:
+            for each, outcome in zip(self._ids, self._read_batch(self.result), strict=True):
+                self._outcomes.setdefault(each, outcome)
+        return self._outcomes[id(request)]
+
+    def _read_batch(self, result: Result) -> list[Outcome]:
+        try:
+            rows = rows_of("A replica", result.value(), len(self._ids))
+        except Exception as error:
+            return [(None, error)] * len(self._ids)
+        return [(None, row) if isinstance(row, Exception) else (row, None) for row in rows]

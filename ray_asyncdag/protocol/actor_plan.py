@@ -30,8 +30,12 @@ class ActorPlan:
     steps: list[Step]
     incoming: list[Edge]
     outgoing: list[Edge]
+    # The rings of `incoming`, and the specs of `outgoing`.
+    inboxes: list[int]
     outboxes: list[Spec]
-    alarm: Spec
+    # Empty for a replica.
+    alarm: list[Spec]
+    is_ordered: bool
     bells: list[int]
     constants: dict[Constant, object]
     tensors: TensorGroupPlan | None

@@ -21,6 +21,8 @@ class Signal(enum.IntEnum):
     CLOSE = enum.auto()
     # Like CLOSE, after a death or a crash: transfers that are under way will never end.
     ABORT = enum.auto()
+    # To a replica that is leaving a graph that goes on.
+    RELEASE = enum.auto()
     TRIM = enum.auto()
     PROCESS_IS_GONE = enum.auto()
     # From an actor.

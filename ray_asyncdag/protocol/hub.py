@@ -10,7 +10,8 @@ import socket
 from collections.abc import Callable
 
 from ray_asyncdag import _native
-from ray_asyncdag.base.background import call_on, logger, start_thread
+from ray_asyncdag.protocol.native_thread import NativeThread
+from ray_asyncdag.protocol.routers import Routers
 from ray_asyncdag.protocol.topology import DRIVERS_HOST, HostLayout
 from ray_asyncdag.transport import network, shared_memory
 
@@ -26,8 +27,8 @@ class Hub:
         """`eventfds` are those that exist already."""
         self._layout, self._budget, self._settings = layout, budget, settings
         self._sockets: dict[int, socket.socket] = {}
-        self._gateway: _native.Gateway | None = None
-        self._has_gateway_ended = asyncio.Event()
+        self._gateway: NativeThread | None = None
+        self.routers: Routers | None = None
         with contextlib.ExitStack() as files:
             self._region = files.enter_context(shared_memory.new_region()).fileno()
             self.eventfds = {
@@ -36,7 +37,9 @@ class Hub:
                 for process in [*layout.bells, layout.gateway]
             }
             self.memory = self.view(layout.gateway)
-            self.memory.mark_left([*set(range(layout.gateway)) - set(layout.bells)])
+            # Routers end before the hub leaves, and a replica marks itself as present.
+            present = {*layout.bells, layout.gateway} - layout.routers.keys()
+            self.memory.mark_left([*set(range(layout.shape["processes"])) - present])
             self.port = network.Port(settings) if layout.peers else None
             self.file_server = shared_memory.FileServer(
                 {process: self._descriptors_for(process) for process in layout.bells}
@@ -54,7 +57,9 @@ class Hub:
         self, endpoints: dict[int, network.Endpoint], on_lost_host: Callable[[int], None]
     ) -> None:
         """Each host dials its peers that have a lower number, and is dialled by the others."""
-        layout = self._layout
+        layout, files = self._layout, (self._region, self._budget.file.fileno())
+        if layout.routers:
+            self.routers = Routers(layout, files, self.eventfds, self._settings, on_lost_host)
         if self.port is None:
             return
 
@@ -68,32 +73,19 @@ class Hub:
         callers = [host for host in layout.peers if host > layout.index]
         await self.port.until_admitted(callers)
         self._sockets |= {host: self.port.connections.pop(host) for host in callers}
-        self._gateway = _native.Gateway(
-            self._region,
-            self._budget.file.fileno(),
+        gateway = _native.Gateway(
+            *files,
             layout.shape,
             dict(
                 process=layout.gateway,
-                is_with_driver=layout.index == DRIVERS_HOST,
+                tells_marks=layout.index == DRIVERS_HOST,
                 exports=layout.exports,
                 imports=layout.imports,
             ),
             self.eventfds,
             {host: connection.fileno() for host, connection in self._sockets.items()},
         )
-        arguments = self._gateway, asyncio.get_running_loop(), on_lost_host
-        start_thread("gateway", self._carry, *arguments)
-
-    def _carry(
-        self,
-        gateway: _native.Gateway,
-        loop: asyncio.AbstractEventLoop,
-        on_lost_host: Callable[[int], None],
-    ) -> None:
-        if breakage := gateway.run():
-            logger.debug("The connection to host %d ended: %s", *breakage)
-            call_on(loop, on_lost_host, breakage[0])
-        call_on(loop, self._has_gateway_ended.set)
+        self._gateway = NativeThread(gateway, on_lost_host)
 
     def raise_if_unable_to_admit(self) -> None:
         for acceptor in filter(None, (self.file_server, self.port)):
@@ -103,14 +95,17 @@ class Hub:
         await self.file_server.close()
         if self.port is not None:
             await self.port.close()
-        self._files.close()
+        if self.routers is None:
+            self._files.close()
 
     async def close(self) -> None:
+        if routers := self.routers:
+            self.routers = None
+            await routers.close()
         await self.stop_admitting()
         if (gateway := self._gateway) is not None:
             self._gateway = None
-            gateway.stop()
-            await self._has_gateway_ended.wait()
+            await gateway.stop()
         for connection in self._sockets.values():
             connection.close()
         self.memory.leave()

@@ -8,9 +8,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan
+from ray_asyncdag.base.batches import Balancing
+from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan, Result, Start, Step
 
 DRIVERS_HOST = 0
+# Each stage has a process number and rings set aside for this many replicas.
+MOST_REPLICAS = 256
 
 # Has the keys that SPEC_FIELDS lists in the native struct that it fills.
 Spec = dict[str, Any]
@@ -32,10 +35,11 @@ class HostLayout:
     # For each process on this host, the processes whose doorbells it needs, its own included.
     bells: dict[int, set[int]] = field(default_factory=dict)
     peers: set[int] = field(default_factory=set)
+    routers: dict[int, Spec] = field(default_factory=dict)
 
     @property
     def hub(self) -> int:
-        return min(self.bells)
+        return min(self.bells.keys() - self.routers.keys())
 
 
 class Topology:
@@ -45,18 +49,79 @@ class Topology:
         self.host_of = [numbers.setdefault(key, len(numbers)) for key in host_keys]
         self.gateway = len(host_keys)
         self._plan = plan
-        rings = len(plan.edges) + len(plan.actors)
+        self._inputs = {process: step.reads() for process, step in plan.routers.items()}
+        self.outputs: dict[int, list[Edge]] = {process: [] for process in plan.routers}
+        self.edge_of = {edge.value: edge for edge in plan.edges}
+        for edge in plan.edges:
+            self.outputs.get(edge.writer, []).append(edge)
+        processes, rings = self.gateway + 1, len(plan.edges) + len(plan.names) - 1
+        self._first_slots: dict[int, tuple[int, int]] = {}
+        for router in (process for process, step in plan.routers.items() if step.stage):
+            self._first_slots[router] = processes, rings
+            processes += MOST_REPLICAS
+            rings += MOST_REPLICAS * self._rings_of_a_replica(router)
         capacity = 1 << (window - 1).bit_length()
-        shape = dict(processes=self.gateway + 1, rings=rings, ring_capacity=capacity)
+        shape = dict(processes=processes, rings=rings, ring_capacity=capacity)
+        shape["first_replica"] = self.gateway + 1
         self.hosts = [HostLayout(index, shape, self.gateway) for index in range(len(numbers))]
         for process, host in enumerate(self.host_of):
             self.hosts[host].bells[process] = {process}
-        # The driver wakes its whole host when the graph ends.
-        self.hosts[DRIVERS_HOST].bells[DRIVER].update(self.hosts[DRIVERS_HOST].bells)
+        # The driver wakes its whole host when the graph ends, and when it cancels.
+        self.hosts[DRIVERS_HOST].bells[DRIVER].update(
+            self.hosts[DRIVERS_HOST].bells, [self.gateway]
+        )
         for edge in plan.edges:
             self._lay(edge.id, edge.writer, edge.readers, is_alarm=False)
-        for process in plan.actors:
+        for process in range(DRIVER + 1, self.gateway):
             self._lay(alarm_ring(plan, process), process, (DRIVER,), is_alarm=True)
+        for process, step in plan.routers.items():
+            self.hosts[self.host_of[process]].routers[process] = self._router(step)
+
+    def _rings_of_a_replica(self, router: int) -> int:
+        return len(self._inputs[router]) + len(self.outputs[router])
+
+    def slots_of(self, router: int) -> range:
+        """The process numbers of a stage's replicas."""
+        return range(first := self._first_slots[router][0], first + MOST_REPLICAS)
+
+    def rings_of(self, router: int, slot: int) -> tuple[range, range]:
+        """Those of a replica's inputs, and those of its outputs."""
+        first_slot, first_ring = self._first_slots[router]
+        start = first_ring + (slot - first_slot) * self._rings_of_a_replica(router)
+        inputs = range(start, start + len(self._inputs[router]))
+        return inputs, range(inputs.stop, inputs.stop + len(self.outputs[router]))
+
+    def _router(self, step: Step) -> Spec:
+        inputs, edges = self._inputs[step.process], self.outputs[step.process]
+        # The operands of a `when` are pairs: see translate._choice_operands.
+        chosen = [inputs.index(value) for value in step.passed_values()] if step.is_choice else []
+
+        def output(edge: Edge) -> Spec:
+            pair = (
+                {None: 2, True: 4, False: 6}[edge.value.truth]
+                if isinstance(edge.value, Result)
+                else 0
+            )
+            readers = self._local(edge.writer, edge.readers)
+            return dict(ring=edge.id, readers=readers, branches=chosen[pair : pair + 2])
+
+        alarm = dict(ring=alarm_ring(self._plan, step.process), branches=[])
+        reaches_driver = any(DRIVER in edge.readers for edge in edges)
+        balancing = step.stage or Balancing(None, None, 0, 0)
+        return dict(
+            process=step.process,
+            step=step.id,
+            inputs=[self.edge_of[value].id for value in inputs],
+            outputs=list(map(output, edges)),
+            alarm=[]
+            if reaches_driver
+            else [dict(alarm, readers=self._local(step.process, (DRIVER,)))],
+            needed=range(len(step.awaits if step.is_choice else inputs)),
+            condition=chosen[:2],
+            batch_size=balancing.batch_size or 1,
+            batch_wait=balancing.batch_wait_nanoseconds,
+            retries=balancing.retries,
+        )
 
     def _lay(self, ring: int, writer: int, readers: tuple[int, ...], is_alarm: bool) -> None:
         home = self.hosts[self.host_of[writer]]
@@ -80,12 +145,17 @@ class Topology:
         return self.host_of[process] == DRIVERS_HOST
 
     def outbox(self, edge: Edge) -> Spec:
-        device, readers = edge.hint and edge.hint.device, self._local(edge.writer, edge.readers)
-        return dict(ring=edge.id, readers=readers, target_device=device)
+        is_routed = not self._plan.routers.keys().isdisjoint([edge.writer, *edge.readers])
+        return dict(
+            edge=edge.id,
+            ring=edge.id,
+            readers=self._local(edge.writer, edge.readers),
+            target_device=edge.hint and edge.hint.device,
+            repeats_definitions=is_routed,
+        )
 
     def alarm(self, process: int) -> Spec:
-        readers = self._local(process, (DRIVER,))
-        return dict(ring=alarm_ring(self._plan, process), readers=readers, target_device=None)
+        return self.outbox(Edge(alarm_ring(self._plan, process), Start(), process, (DRIVER,)))
 
     def bells_of(self, process: int) -> list[int]:
         return sorted(self.hosts[self.host_of[process]].bells[process])

@@ -120,8 +120,8 @@ def test_teardown_abandons_a_future_that_never_settles_and_ends_its_thread(worke
     def finishers():
         return [thread.name for thread in threading.enumerate() if "finisher" in thread.name]
 
-    graph = compiled(chain((worker, lambda _: concurrent.futures.Future())))
-    future = graph.submit(0)
+    graph = compiled(chain((worker, lambda n: defer(int) if n else concurrent.futures.Future())))
+    future, _ = graph.submit(0), graph.submit(1)
     eventually(lambda: ray.get(worker.apply.remote(finishers)))
     graph.teardown()
     assert isinstance(future.exception(), RayChannelError)

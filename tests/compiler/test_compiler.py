@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from ray.dag import ClassMethodNode, InputNode, MultiOutputNode
 
 from ray_asyncdag.compiler import discover
+from ray_asyncdag.compiler.channels import ChannelFacts
 from ray_asyncdag.compiler.passes import finish_plan, read_dag
 from ray_asyncdag.compiler.plan import DRIVER, Done, Result, Signature, Start
-from ray_asyncdag.compiler.routing import RoutingFacts
 from ray_asyncdag.compiler.verify import verify
 
 
@@ -45,7 +45,7 @@ def b():
 
 
 def plan_of(dag, **facts):
-    return finish_plan(read_dag(dag)[0], RoutingFacts(**facts))
+    return finish_plan(read_dag(dag)[0], ChannelFacts(**facts))
 
 
 def test_plan_prints_each_actors_steps_and_edges(a, b):

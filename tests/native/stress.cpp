@@ -99,7 +99,7 @@ void run_reader(Region& region, const std::vector<Doorbell>& bells, std::uint32_
     const BlockId input = receive(inbox, arena, number);
     held.emplace_back(input, number);
     const bool forwards = random() % 2;
-    if (forwards) arena.add_leases(input, 1);
+    if (forwards) arena.add_leases_for_others(input, 1);
     send(outbox, forwards ? input : allocate(arena, random, number), number);
     bells[0].ring();
     const std::size_t to_hold = number + 1 == kMessages ? 0 : random() % 8;
@@ -119,7 +119,7 @@ void run_driver(Region& region, const std::vector<Doorbell>& bells) {
   for (std::uint64_t sent = 0, retired = 0; retired < kMessages;) {
     if (sent < kMessages && sent - retired < kWindow && (sent == retired || random() % 2)) {
       const BlockId block = allocate(arena, random, sent);
-      arena.add_leases(block, kReaders - 1);
+      arena.add_leases_for_others(block, kReaders - 1);
       send(outbox, block, sent++);
       for (std::uint32_t process = 1; process <= kReaders; ++process) bells[process].ring();
       continue;
@@ -169,7 +169,7 @@ int main() {
   }
   std::vector<Doorbell> bells;
   for (std::uint32_t process = 0; process <= kReaders; ++process) {
-    bells.emplace_back(&region.process(process).bell, eventfd(0, EFD_NONBLOCK));
+    bells.emplace_back(&region.status(process).bell, eventfd(0, EFD_NONBLOCK));
   }
   {
     std::vector<std::jthread> readers;

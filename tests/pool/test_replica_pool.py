@@ -315,3 +315,44 @@ def test_a_slow_consumer_of_map_is_not_overrun_by_its_own_results(worker, compil
         for number, result in enumerate(pool.map(range(20))):
             assert result[0] == number
             time.sleep(1.2 if number == 1 else 0)
+
+
+def test_an_exception_among_a_batchs_results_fails_one_request(worker, compiled):
+    graph = compiled(chain((worker, lambda batch: [n or KeyError("zero") for n in batch])))
+    with ReplicaPool([graph], max_batch_size=3, batch_wait_s=5) as pool:
+        one, zero, two = map(pool.submit, [1, 0, 2])
+        assert (one.result(HANG_SECONDS), type(zero.exception()), two.result()) == (1, KeyError, 2)
+
+
+def test_an_idle_death_is_noticed_and_a_restarted_actor_rejoins(cluster):
+    doomed, returning = Worker.remote(), Worker.options(max_restarts=1).remote()
+    with ReplicaPool([doomed, returning], "pid", max_retries=1) as pool:
+        ray.kill(doomed)
+        eventually(lambda: pool.stats().lost_replicas == 1)
+        os.kill(first := pool.submit().result(HANG_SECONDS), signal.SIGKILL)
+        assert pool.submit().result(HANG_SECONDS) != first
+        assert (len(pool.stats().finished), pool.stats().lost_replicas) == (1, 1)
+
+
+def test_replicas_change_from_a_loop_and_a_removal_may_time_out(workers, gate):
+    async def main():
+        held = asyncio.create_task(pool.submit_async(gate, 1))
+        await asyncio.to_thread(gate.until_entered)
+        await pool.add_async(workers[1])
+        with pytest.raises(TimeoutError, match="still had requests"):
+            await pool.remove_async(workers[0], timeout=0.05)
+        assert await asyncio.gather(*(pool.submit_async(int, i) for i in range(9))) == [*range(9)]
+        gate.open()
+        assert await held == 1
+
+    with ReplicaPool(workers[:1], "apply") as pool:
+        asyncio.run(main())
+        assert pool.stats().finished == (9,)
+
+
+def test_a_backlog_is_worked_off_with_nobody_waiting(worker):
+    pool = ReplicaPool([worker], "record")
+    for number in range(200):
+        pool.submit(number)
+    del pool
+    eventually(lambda: calls_of(worker) == [(number,) for number in range(200)])

@@ -5,7 +5,9 @@ import contextlib
 import inspect
 import os
 import threading
+import types
 from collections.abc import Awaitable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from ray_asyncdag import _native
@@ -17,13 +19,20 @@ from ray_asyncdag.actor.executors.result_gate import ResultGate
 from ray_asyncdag.actor.executors.thread import OnEnd
 from ray_asyncdag.base.background import Tasks
 
+_DEFAULT_CONCURRENCY = 1000
+
 
 class LoopExecutor:
     can_suspend = True
+    pending_types = (types.CoroutineType,)
     lock = None
 
     def __init__(self) -> None:
+        self.concurrency = this_actor.max_concurrency()
+        # Shared by all the actor's unordered graphs.
+        self._slots = asyncio.Semaphore(self.concurrency)
         self._tasks = Tasks()
+        self._rung: dict[_native.Program, asyncio.Event] = {}
         self._profiling = contextlib.ExitStack()
         self._thread: int | None = None
         self._gate: ResultGate | None = None
@@ -32,10 +41,26 @@ class LoopExecutor:
         """Graph calls run on the thread that runs plain calls, so they have its settings."""
         self._gate = self._gate or ResultGate(_default_loop(this_actor.instance()))
 
-    def method(self, instance: object, name: str) -> Method:
+    def method(self, instance: object, name: str, is_ordered: bool) -> Method:
         method = this_actor.bound_method(instance, name)
-        loop = this_actor.event_loop(instance, name)
-        return method if loop is _default_loop(instance) else _on_other_loop(method, loop)
+        if (loop := this_actor.event_loop(instance, name)) is not _default_loop(instance):
+            return _on_other_loop(method, loop)
+        # Programs rely on a low limit to keep even their plain methods from running meanwhile.
+        has_low_limit = not is_ordered and self.concurrency < _DEFAULT_CONCURRENCY
+        return _as_coroutine(method) if has_low_limit else method
+
+    def slot(self, is_ordered: bool) -> AbstractAsyncContextManager[Any]:
+        return contextlib.nullcontext() if is_ordered else self._slots
+
+    def gated(self, coroutine: Any) -> Awaitable[Any]:
+        assert self._gate is not None
+        return self._gate.run(coroutine)
+
+    def wake(self, program: _native.Program) -> None:
+        if not self.blocks_graph_calls():
+            program.wake()
+        elif rung := self._rung.get(program):
+            rung.set()
 
     def blocks_graph_calls(self) -> bool:
         return threading.get_ident() == self._thread
@@ -43,28 +68,41 @@ class LoopExecutor:
     def run(self, instance: object, program: _native.Program, on_end: OnEnd) -> None:
         def start() -> None:
             self._thread = threading.get_ident()
-            if not self._tasks:
+            if not self._rung:
                 self._profiling.enter_context(profilers.around_graph_calls())
-            assert self._gate is not None
-            self._tasks.start(_serve(program, self._gate, on_end)).add_done_callback(self._on_done)
+            self._rung[program] = asyncio.Event()
+            self._tasks.start(self._serve(program, on_end))
 
         _default_loop(instance).call_soon_threadsafe(start)
 
-    def _on_done(self, task: "asyncio.Task[None]") -> None:
-        if not self._tasks:
+    async def _serve(self, program: _native.Program, on_end: OnEnd) -> None:
+        assert self._gate is not None
+        crash = None
+        try:
+            await _serve(program, self._gate, self._rung[program])
+        except BaseException as error:
+            crash = error
+        del self._rung[program]
+        if not self._rung:
             self._profiling.close()
+        on_end(crash)
 
 
 def _default_loop(instance: object) -> asyncio.AbstractEventLoop:
     return this_actor.event_loop(instance, "__ray_ready__")
 
 
-def _on_other_loop(method: Method, loop: asyncio.AbstractEventLoop) -> Method:
-    """Each concurrency group has a loop of its own."""
-
+def _as_coroutine(method: Method) -> Method:
     async def run(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         return await result if inspect.iscoroutine(result) else result
+
+    return run
+
+
+def _on_other_loop(method: Method, loop: asyncio.AbstractEventLoop) -> Method:
+    """Each concurrency group has a loop of its own."""
+    run = _as_coroutine(method)
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         future = asyncio.run_coroutine_threadsafe(_outcome(run(*args, **kwargs)), loop)
@@ -84,41 +122,24 @@ async def _outcome(call: Awaitable[Any]) -> tuple[Any, BaseException | None]:
         return None, error
 
 
-async def _serve(program: _native.Program, gate: ResultGate, on_end: OnEnd) -> None:
-    loop = asyncio.get_running_loop()
-    rung = asyncio.Event()
-
+async def _serve(program: _native.Program, gate: ResultGate, rung: asyncio.Event) -> None:
     def on_ring() -> None:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(program.eventfd)
         rung.set()
 
+    loop = asyncio.get_running_loop()
     loop.add_reader(program.eventfd, on_ring)
-    crash = None
     try:
         while True:
             if gate.storing:
                 await gate.until_open()
+            rung.clear()
             if (state := program.serve_for_a_turn()) is State.OVER:
-                break
-            if state is State.SUSPENDED:
-                # A task gives the call its own context, and lets it be cancelled, like a plain one.
-                await asyncio.create_task(_finish_method(program, gate))
-            elif state is State.STUCK:
-                rung.clear()
+                return
+            if state is State.STUCK or state is State.SUSPENDED:
                 await rung.wait()
             else:
                 await asyncio.sleep(MEMORY_RETRY_SECONDS if state is State.SHORT_OF_MEMORY else 0)
-    except BaseException as error:
-        crash = error
-    loop.remove_reader(program.eventfd)
-    on_end(crash)
-
-
-async def _finish_method(program: _native.Program, gate: ResultGate) -> None:
-    """The result is copied before anything else on the loop can change it."""
-    value, error = await _outcome(gate.run(program.take_coroutine()))
-    if error is None:
-        program.resume(value)
-    else:
-        program.resume_with_error(error)
+    finally:
+        loop.remove_reader(program.eventfd)

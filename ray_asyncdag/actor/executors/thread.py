@@ -1,8 +1,10 @@
 """Runs the graph calls of a plain or threaded actor, on one thread for all its graphs."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from ray_asyncdag import _native
@@ -14,11 +16,24 @@ from ray_asyncdag.actor.tensors import in_transit
 OnEnd = Callable[[BaseException | None], None]
 
 
+@dataclass(slots=True)
+class ThreadedCall:
+    """What a threaded actor's step returns in an unordered graph, to have another thread run it."""
+
+    work: Callable[[], Any]
+    concurrency: int
+    # Shared by all the actor's graphs.
+    slots: threading.Semaphore
+
+
 class ThreadExecutor:
     can_suspend = False
+    pending_types = (ThreadedCall,)
 
     def __init__(self) -> None:
         self.lock: _native.ActorLock | None = None
+        self.concurrency = count if (count := this_actor.max_concurrency()) > 1 else None
+        self._slots = threading.Semaphore(count)
         self._mutex = threading.Lock()
         self._programs: dict[_native.Program, OnEnd] = {}
         self._thread: threading.Thread | None = None
@@ -40,8 +55,16 @@ class ThreadExecutor:
             self._settings_to_apply |= thread_settings.changes(self._settings_seen, settings)
             self._settings_seen = settings
 
-    def method(self, instance: object, name: str) -> Method:
-        return this_actor.bound_method(instance, name)
+    def method(self, instance: object, name: str, is_ordered: bool) -> Method:
+        method = this_actor.bound_method(instance, name)
+        if is_ordered or (count := self.concurrency) is None:
+            return method
+        return lambda *args, **kwargs: ThreadedCall(
+            functools.partial(method, *args, **kwargs), count, self._slots
+        )
+
+    def wake(self, program: _native.Program) -> None:
+        program.wake()
 
     def blocks_graph_calls(self) -> bool:
         """Whether no graph call can start while the calling thread waits."""

@@ -7,19 +7,23 @@ once the graph has ended.
 import functools
 from collections import deque
 
+from ray.exceptions import ActorDiedError
+
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.base.background import Notifier, logger
-from ray_asyncdag.compiler.plan import Signature
+from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.driver.live import selecting
-from ray_asyncdag.errors import GraphDeadlockError
+from ray_asyncdag.errors import GraphDeadlockError, NoReplicaError
 from ray_asyncdag.protocol import failures
 from ray_asyncdag.protocol.control import HeldRefs
 
 
 class DriverEvents:
-    def __init__(self, graph_id: str, signature: Signature, runs_on_own_actor: bool) -> None:
+    def __init__(self, graph_id: str, plan: Plan, runs_on_own_actor: bool) -> None:
         self._graph_id = graph_id
-        self.select = functools.partial(selecting.select, signature)
+        self.select = functools.partial(selecting.select, plan.signature)
+        # A restart may number the steps anew, but only in a graph that has no stage.
+        self._stages = {step.id: plan.name_of(step.id) for step in plan.routers.values()}
         self._runs_on_own_actor = runs_on_own_actor
         self.held_refs: deque[HeldRefs] = deque()
         self.new_refs = Notifier()
@@ -35,8 +39,21 @@ class DriverEvents:
                 "in a later call, or await it in an async actor."
             )
 
-    def log_unretrieved(self, execution: int, report: failures.Report) -> None:
-        method, text, *_ = report
+    def describe_loss(self, step: int, has_replica_died: bool) -> Exception:
+        name = self._stages[step]
+        if not has_replica_died:
+            return NoReplicaError(
+                f"Every replica of {name} has died or was removed. Add one with the stage's add()."
+            )
+        error = ActorDiedError()
+        error.error_msg = (
+            f"A replica of {name} died while it held this execution. Give the stage max_retries "
+            "to have such executions run again on another replica."
+        )
+        return error
+
+    def log_unretrieved(self, execution: int, report: failures.Report | Exception) -> None:
+        method, text, *_ = ("A stage", str(report)) if isinstance(report, Exception) else report
         logger.error(
             "%s raised in execution %d of graph %s, and the exception was never retrieved:\n%s",
             method,

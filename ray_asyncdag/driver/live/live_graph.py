@@ -4,15 +4,16 @@ The supervisor keeps this object alive until the graph has ended. So it must not
 the user's CompiledDAG, whose collection ends the graph.
 """
 
+import asyncio
 import contextlib
+import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray.compiled_graph import RayChannelTimeoutError
+from ray_asyncdag.base.background import running_loop
 from ray_asyncdag.base.deadline import Deadline
 from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.driver.live.background_watch import BackgroundWatch
@@ -34,9 +35,11 @@ class LiveGraph:
         self.outline, self.process_by_actor_id = bindings.outline, bindings.process_by_actor_id
         # In place of an output's position, this stands for the graph's whole result.
         self.whole_result = _native.ALL_OUTPUTS if plan.returns_list else 0
-        self.events = DriverEvents(self.id, plan.signature, actors.own_process is not None)
+        self.events = DriverEvents(self.id, plan, actors.own_process is not None)
         self.driver = _native.Driver(lower(plan, bindings, options), self.events)
         self.life = Lifecycle(self.driver, options.restart)
+        # For each pause, the thread and the task that made it.
+        self._pausers = weakref.WeakKeyDictionary[_native.Pause, tuple[int, object]]()
         self.eventfd = shared_memory.new_eventfd()
         self.listeners = Listeners(self.driver, self.eventfd.fileno())
         self.background_watch = BackgroundWatch(self.listeners, self.life)
@@ -96,8 +99,26 @@ class LiveGraph:
                     f"after {timeout} s."
                 )
 
-    async def ask_actors(self, function: Callable[..., Any], *args: Any) -> dict[int, Any]:
-        """Runs function(instance, session_id, *args) in each actor, even one that is busy."""
-        self.life.raise_if_closed()
-        arguments = dict.fromkeys(self.actors.handles, (self.session.id, *args))
-        return await self.actors.ask(function, arguments, at_once=True)
+    def pause(self) -> _native.Pause:
+        pause = self.driver.pause()
+        self._pausers[pause] = threading.get_ident(), _current_task()
+        self.driver.want(self.driver.submitted)
+        return pause
+
+    def resume(self, pause: _native.Pause) -> None:
+        self._pausers.pop(pause, None)
+        pause.end()
+
+    def raise_if_paused_here(self, blocks_thread: bool) -> None:
+        for thread, task in list(self._pausers.values()):
+            if thread == threading.get_ident() and (
+                blocks_thread or task in (None, _current_task())
+            ):
+                raise GraphDeadlockError(
+                    "This submit would wait for ever, since the code that makes it has paused the "
+                    "graph. Submit after the `paused()` block, and call actors directly inside it."
+                )
+
+
+def _current_task() -> object:
+    return running_loop() and asyncio.current_task()

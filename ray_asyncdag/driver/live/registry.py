@@ -41,6 +41,7 @@ def before_plain_call(handle: actors.Handle) -> None:
     for graph in list(live_graphs):
         if (
             graph.driver.barrier > graph.driver.retired
+            and graph.session.plan.is_ordered
             and actors.actor_id(handle) in graph.process_by_actor_id
             and not supervisor.is_current()
             and not graph.events.blocks_own_graph()

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Generator
 from typing import Any, Protocol
 
+from ray.exceptions import TaskCancelledError
+
 from ray_asyncdag._native import NO_VALUE, Execution, is_turn_over
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.protocol import failures
 
 # A value and None, or None and an error.
 Outcome = tuple[Any, BaseException | None]
+
+_CANCELLED = TaskCancelledError(error_message="The execution was cancelled.")
 
 
 class Owner(Protocol):
@@ -30,6 +34,16 @@ class Result:
 
     def wait(self, timeout: float | None = None) -> bool:
         return self.execution.wait(self.output, timeout)
+
+    def cancel_execution(self) -> bool:
+        """False in an ordered graph, and if it has settled already."""
+        return self.execution.cancel(_CANCELLED)
+
+    def is_cancelled(self) -> bool:
+        return self.execution.is_cancelled
+
+    def has_started(self) -> bool:
+        return True
 
     def until_done(self) -> Generator[Any, None, None]:
         """For `__await__`. A coroutine whose turn is over gives way even if the result is there."""

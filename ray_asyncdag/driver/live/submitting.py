@@ -36,7 +36,7 @@ class _Attempt:
         graph, driver = self._graph, self._graph.driver
         self.seen_progress, self.pause = driver.progress, None
         graph.life.raise_if_closed()
-        was_idle = driver.retired == driver.submitted
+        was_idle = not driver.unfinished
         outcome = driver.submit(*self._call)
         if outcome == 0 and graph.life.killed_at > -math.inf and not graph.options.restart:
             # As in Ray, it is the result that reports the death.
@@ -62,6 +62,7 @@ def submit(graph: LiveGraph, args: Args, kwargs: Kwargs, is_barrier: bool = Fals
 
 
 def wait_and_submit(graph: LiveGraph, args: Args, kwargs: Kwargs, is_barrier: bool) -> Execution:
+    graph.raise_if_paused_here(blocks_thread=True)
     attempt = _Attempt(graph, args, kwargs, is_barrier)
     timeout = graph.options.submit_timeout
     deadline = Deadline(timeout)
@@ -85,6 +86,7 @@ async def submit_async(graph: LiveGraph, args: Args, kwargs: Kwargs) -> Executio
         outcome = graph.driver.submit_within_turn(args, kwargs)
         if not isinstance(outcome, int):
             return outcome
+    graph.raise_if_paused_here(blocks_thread=False)
     my_turn = asyncio.Event()
     queue.append(my_turn)
     try:

@@ -1,9 +1,11 @@
 """Cuts a Plan into the parts that its actors are sent."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from ray_asyncdag._ray import compiled_graph
-from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan
+from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan, Step
+from ray_asyncdag.compiler.stages import Replica
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
 from ray_asyncdag.driver.options import Options
 from ray_asyncdag.protocol.actor_plan import ActorPlan, TensorGroupPlan
@@ -64,15 +66,44 @@ def actor_plans(
             incoming=incoming[process],
             outgoing=outgoing[process],
             tensors=tensors.get(process),
+            inboxes=[edge.id for edge in incoming[process]],
+            is_ordered=plan.is_ordered,
             outboxes=[topology.outbox(edge) for edge in outgoing[process]],
-            alarm=topology.alarm(process),
+            alarm=[topology.alarm(process)],
             bells=topology.bells_of(process),
-            constants={
-                value: bindings.constants[value.index]
-                for step in steps
-                for value in step.passed_values()
-                if isinstance(value, Constant)
-            },
+            constants=_constants(steps, bindings),
         )
         for process, steps in plan.steps_by_process().items()
+        if process not in plan.routers
     }
+
+
+def replica_plan(
+    step: Step, bindings: Bindings, topology: Topology, slot: int, replica: Replica, is_near: bool
+) -> ActorPlan:
+    """A replica's edges are those of its stage, on rings of its own to and from the router."""
+    router, edges = step.process, topology.outputs[step.process]
+    inputs, outputs = topology.rings_of(router, slot)
+    reader = router if is_near else topology.gateway
+    return ActorPlan(
+        process=slot,
+        name=replica.name,
+        steps=[replace(step, method=replica.method)],
+        incoming=[topology.edge_of[value] for value in step.reads()],
+        outgoing=edges,
+        inboxes=list(inputs),
+        outboxes=[
+            dict(topology.outbox(edge), ring=ring, readers=[reader])
+            for edge, ring in zip(edges, outputs, strict=True)
+        ],
+        alarm=[],
+        is_ordered=False,
+        bells=[reader, slot],
+        constants=_constants([step], bindings),
+        tensors=None,
+    )
+
+
+def _constants(steps: list[Step], bindings: Bindings) -> dict[Constant, object]:
+    values = (value for step in steps for value in step.passed_values())
+    return {each: bindings.constants[each.index] for each in values if isinstance(each, Constant)}

@@ -1,7 +1,7 @@
 """Calls the same function in several of a graph's actors."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ _EXPLAIN_AFTER_SECONDS = 10.0
 @dataclass(frozen=True)
 class ActorSet:
     handles: dict[int, actors.Handle]
-    names: tuple[str, ...]
+    names: Sequence[str] | Mapping[int, str]
     # Set if the graph is compiled by one of its own actors.
     own_process: int | None
 

@@ -36,23 +36,24 @@ class Faults:
 
 
 class Connections:
-    def __init__(self, topology: Topology, on_signal: OnSignal, faults: Faults) -> None:
+    def __init__(self, on_signal: OnSignal, faults: Faults) -> None:
         self.to_hubs: list[ControlConnection] = []
-        self._topology, self._on_signal, self._faults = topology, on_signal, faults
+        self._on_signal, self._faults = on_signal, faults
         self._to_actors: dict[int, ControlConnection] = {}
         self._readers: dict[ControlConnection, asyncio.Task[None]] = {}
         self._is_idle: dict[int, asyncio.Event] = {}
 
-    def add_actor(self, actor: int, connection: socket.socket) -> None:
+    def add_actor(self, actor: int, host: int, connection: socket.socket) -> None:
         self._is_idle[actor] = asyncio.Event()
-        self._to_actors[actor] = self._follow(connection, actor, self._is_idle[actor])
+        self._to_actors[actor] = self._follow(connection, actor, host, self._is_idle[actor])
 
-    def add_hub(self, actor: int, connection: socket.socket) -> None:
-        self.to_hubs.append(self._follow(connection, actor, asyncio.Event()))
+    def add_hub(self, actor: int, host: int, connection: socket.socket) -> None:
+        self.to_hubs.append(self._follow(connection, actor, host, asyncio.Event()))
 
-    def _follow(self, end: socket.socket, actor: int, is_idle: asyncio.Event) -> ControlConnection:
-        connection, host = ControlConnection(end), self._topology.host_of[actor]
-        faults = self._faults
+    def _follow(
+        self, end: socket.socket, actor: int, host: int, is_idle: asyncio.Event
+    ) -> ControlConnection:
+        connection, faults = ControlConnection(end), self._faults
 
         async def read() -> None:
             async for signal, subject in connection.signals():
@@ -79,19 +80,22 @@ class Connections:
         self._readers[self._to_actors[actor]].cancel()
         self._faults.add(self._faults.dead, actor)
 
+    def send(self, signal: Signal) -> None:
+        for connection in self._to_actors.values():
+            connection.send(signal)
+
     async def stop_actors(self, deadline: Callable[[], float]) -> list[int]:
         """Returns those that are still busy at the deadline, which may move meanwhile."""
-        for connection in self._to_actors.values():
-            connection.send(Signal.ABORT if self._faults else Signal.CLOSE)
+        self.send(Signal.ABORT if self._faults else Signal.CLOSE)
         for is_idle in self._is_idle.values():
             while not is_idle.is_set() and time.monotonic() < deadline():
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(is_idle.wait(), _DEADLINE_CHECK_SECONDS)
         return [actor for actor, is_idle in self._is_idle.items() if not is_idle.is_set()]
 
-    def tell_who_is_gone(self) -> None:
+    def tell_who_is_gone(self, topology: Topology) -> None:
         """Other hosts can then give back the memory that their dead had leased."""
-        for host in self._topology.hosts[DRIVERS_HOST + 1 :]:
+        for host in topology.hosts[DRIVERS_HOST + 1 :]:
             gone = [actor for actor in host.bells if self._is_gone(actor)]
             if host.hub in gone and host.hub in self._to_actors:
                 # The gateway was a thread of the hub.
@@ -101,16 +105,16 @@ class Connections:
                     connection.send(Signal.PROCESS_IS_GONE, process)
 
     async def close(self) -> list[int]:
-        """Returns the actors that no longer use the session's memory."""
+        """Returns the actors that may still use the session's memory."""
         for connection in self._readers:
             connection.finish_sending()
         if self._readers:
             await asyncio.wait(self._readers.values(), timeout=_GOODBYE_SECONDS)
-        gone = list(filter(self._is_gone, range(1, self._topology.gateway)))
+        present = [actor for actor in self._to_actors if not self._is_gone(actor)]
         await cancel_all(self._readers.values())
         for connection in self._readers:
             connection.close()
-        return gone
+        return present
 
     def _is_gone(self, actor: int) -> bool:
         end = self._to_actors.get(actor)

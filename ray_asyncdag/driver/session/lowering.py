@@ -5,6 +5,8 @@ from ray_asyncdag.driver.options import Options
 from ray_asyncdag.protocol.topology import Spec
 
 _DEFAULT_WINDOW = 64
+# Batches and concurrent calls need more executions to keep them full.
+_DEFAULT_UNORDERED_WINDOW = 1024
 _LARGEST_WINDOW = 4096
 # Every edge has a slot for each execution in the window, so huge graphs get a smaller one.
 _MOST_SLOTS = 1 << 17
@@ -22,6 +24,7 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> Spec:
                 constant=bindings.constants[edge.value.index]
                 if isinstance(edge.value, Constant)
                 else None,
+                truth=getattr(edge.value, "truth", None),
             )
             for edge in plan.edges
             if edge.writer == DRIVER
@@ -32,6 +35,7 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> Spec:
         sinks=len(sinks),
         outputs=[sink_of[value] for value in plan.outputs],
         window=window_of(plan, options),
+        is_ordered=plan.is_ordered,
         has_independent_outputs=options.independent_outputs,
         stops_on_error=options.on_error == "stop",
     )
@@ -55,4 +59,5 @@ def window_of(plan: Plan, options: Options) -> int:
     """How many executions may be unfinished at once."""
     if options.max_inflight_executions is not None:
         return min(options.max_inflight_executions, _LARGEST_WINDOW)
-    return max(_SMALLEST_DEFAULT_WINDOW, min(_DEFAULT_WINDOW, _MOST_SLOTS // len(plan.edges)))
+    default = _DEFAULT_WINDOW if plan.is_ordered else _DEFAULT_UNORDERED_WINDOW
+    return max(_SMALLEST_DEFAULT_WINDOW, min(default, _MOST_SLOTS // len(plan.edges)))

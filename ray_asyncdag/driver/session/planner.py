@@ -5,9 +5,9 @@ from typing import Any
 
 from ray_asyncdag._ray import actors, compiled_graph
 from ray_asyncdag.base.background import logger
+from ray_asyncdag.compiler.channels import ChannelFacts, GivenCommunicator
 from ray_asyncdag.compiler.passes import finish_plan
 from ray_asyncdag.compiler.plan import Bindings, Plan
-from ray_asyncdag.compiler.routing import GivenCommunicator, RoutingFacts
 from ray_asyncdag.compiler.tensor_plan import Location
 from ray_asyncdag.driver.options import Options
 
@@ -17,9 +17,9 @@ class Planner:
         self._unrouted, self.bindings = unrouted, bindings
         self._facts = _facts_for(bindings, options)
         self._plan: Plan | None = None
-        self.needs_gpus = any(step.action for step in unrouted.steps) or any(
-            hint.transport != "shm" for hint in unrouted.hints.values()
-        )
+        has_collectives = any(step.action for step in unrouted.steps)
+        has_hints = any(hint.transport != "shm" for hint in unrouted.hints.values())
+        self.needs_gpus = unrouted.is_ordered and (has_collectives or has_hints)
 
     def plan_for(self, locations: dict[int, Location]) -> Plan:
         if self._plan is None or (self.needs_gpus and locations != self._facts.locations):
@@ -37,7 +37,7 @@ class Planner:
         self._facts, self._plan = dataclasses.replace(self._facts, failed_ipc=failed), None
 
 
-def _facts_for(bindings: Bindings, options: Options) -> RoutingFacts:
+def _facts_for(bindings: Bindings, options: Options) -> ChannelFacts:
     default = options.default_communicator
     default_number = None if default == "create" else bindings.number_of(default)
 
@@ -54,7 +54,7 @@ def _facts_for(bindings: Bindings, options: Options) -> RoutingFacts:
             compiled_graph.is_rays_cpu_communicator(communicator),
         )
 
-    return RoutingFacts(
+    return ChannelFacts(
         overlaps=options.overlap_gpu_communication,
         uses_gloo=options.tensor_backend == "gloo",
         communicators=tuple(map(describe, bindings.communicators)),

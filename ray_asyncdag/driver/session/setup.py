@@ -83,10 +83,10 @@ class Setup:
         far = self._hub.port.connections if self._hub.port else {}
         for actor in self._actors.handles:
             if end := near.pop(actor, None) or far.pop(self._actor_name(actor), None):
-                connections.add_actor(actor, end)
+                connections.add_actor(actor, self._topology.host_of[actor], end)
         for host in self._far_hosts:
             if end := far.pop(self._hub_name(host.index), None):
-                connections.add_hub(host.hub, end)
+                connections.add_hub(host.hub, host.index, end)
 
     async def connect_hubs(self, on_lost_host: Callable[[int], None]) -> None:
         arguments = {

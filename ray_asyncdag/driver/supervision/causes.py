@@ -36,14 +36,14 @@ def of_lost_connection(session: Session, hosts: tuple[int, int]) -> GraphDiedErr
     )
 
 
-async def of_crash(actor_set: ActorSet, session: Session, process: int) -> GraphClosedError:
+async def of_crash(session: Session, process: int) -> GraphClosedError:
     reason = "it does not say why"
-    with contextlib.suppress(asyncio.TimeoutError, RayError):
-        asking = actor_set.ask(calls.crash_reason, {process: (session.id,)}, at_once=True)
-        reason = (await asyncio.wait_for(asking, _CAUSE_SECONDS))[process]
-    return GraphClosedError(
-        f"Channel closed: the graph broke in {session.plan.names[process]}: {reason}"
-    )
+    if address := session.address_of(process):
+        with contextlib.suppress(asyncio.TimeoutError, RayError):
+            asking = actors.call_at_once(address[0], calls.crash_reason, address[1])
+            reason = await asyncio.wait_for(asking, _CAUSE_SECONDS)
+    name = session.names[process]
+    return GraphClosedError(f"Channel closed: the graph broke in {name}: {reason}")
 
 
 def ended_by_death(name: str, cause: ActorDiedError) -> GraphDiedError:

@@ -7,6 +7,7 @@ batches, since one such call costs as much as twenty executions.
 """
 
 import asyncio
+import functools
 import time
 from collections import defaultdict
 from typing import Any
@@ -36,7 +37,8 @@ class RefKeeper:
         self._following = asyncio.create_task(self._follow_driver())
 
     def collect_from(self, actor: int) -> None:
-        self._tasks.start(self._collect(actor))
+        if address := self._session.address_of(actor):
+            self._tasks.start(self._collect(actor, *address))
 
     async def close(self) -> None:
         await cancel_all([self._following])
@@ -61,33 +63,56 @@ class RefKeeper:
         if held := [own.popleft() for _ in range(len(own))]:
             self._tasks.start(self._pass_on(held))
 
-    async def _collect(self, process: int) -> None:
+    async def _collect(self, process: int, handle: actors.Handle, session_id: str) -> None:
         """The actor does not say again that it has refs, so this tries until it gets them."""
-        handle, held = self._graph.actors.handles[process], None
+        held = None
         while held is None:
             await self._until_next_batch(process)
             try:
-                held = await actors.call_at_once(handle, calls.hand_over_refs, self._session.id)
+                held = await actors.call_at_once(handle, calls.hand_over_refs, session_id)
             except ActorDiedError:
                 # That is noticed and reported elsewhere.
                 return
             except RayError as error:
                 logger.debug("Collecting refs from %s failed: %s", handle, error)
-        if held:
-            await self._pass_on(held)
+        await self._pass_on(held)
 
     async def _pass_on(self, held: list[HeldRefs]) -> None:
-        last = max(execution for execution, _, _ in held)
-        await self._graph.listeners.here().until(lambda: self._graph.driver.retired > last)
+        """An execution that takes long holds back only its own refs."""
+        driver = self._graph.driver
+        while held:
+            driver.drain()
+            over = {execution for execution, _, _ in held if driver.is_finished(execution)}
+            finished = [entry for entry in held if entry[0] in over]
+            held = [entry for entry in held if entry[0] not in over]
+            await self._lend(finished)
+            del finished
+            await asyncio.sleep(_BATCH_SECONDS if held else 0)
+
+    async def _lend(self, held: list[HeldRefs]) -> None:
         for_actors: dict[int, set[Any]] = defaultdict(set)
+        readers_of = functools.cache(self._readers_of)
         for execution, edge, refs in held:
-            for process in self._session.plan.edges[edge].readers:
+            for process in readers_of(edge):
                 if process == DRIVER:
                     self._graph.driver.keep_with(execution, refs)
                 else:
                     for_actors[process].update(refs)
         lending = [
-            actors.call_at_once(self._graph.actors.handles[process], calls.borrow_refs, list(refs))
+            actors.call_at_once(address[0], calls.borrow_refs, list(refs))
             for process, refs in for_actors.items()
+            if (address := self._session.address_of(process))
         ]
         await asyncio.gather(*lending, return_exceptions=True)
+
+    def _readers_of(self, edge: int) -> set[int]:
+        """A router passes the message on, to any replica or to all the readers of a `when`."""
+        session, found = self._session, set[int]()
+        for reader in session.plan.edges[edge].readers:
+            if group := session.stages.get(reader):
+                found.update(group.attachments)
+            elif reader in session.plan.routers:
+                found.update(*(self._readers_of(e.id) for e in session.topology.outputs[reader]))
+            else:
+                found.add(reader)
+        return found

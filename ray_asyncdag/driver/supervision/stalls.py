@@ -1,38 +1,47 @@
 """Says who waits for whom when a graph has made no progress for a long time."""
 
+import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+
+from ray.exceptions import RayError
 
 from ray_asyncdag import _native
 from ray_asyncdag._native import Activity
+from ray_asyncdag.actor import calls
 from ray_asyncdag.base.background import logger
 from ray_asyncdag.compiler.plan import Plan, Result
-from ray_asyncdag.driver.session.session import Activities
+from ray_asyncdag.driver.session.session import Activities, Session
 
 STALL_SECONDS = 10.0
 _MOST_LINES = 20
+_ANSWER_SECONDS = 2.0
 
 
 class StallLog:
     """Logs each different stall once."""
 
-    def __init__(self, graph_id: str, plan: Plan) -> None:
-        self._graph_id = graph_id
-        self._plan = plan
-        self._retired = 0
+    def __init__(self, graph_id: str, session: Session) -> None:
+        self._graph_id, self._session = graph_id, session
+        self._finished = 0
         self._since = time.monotonic()
         self._logged: set[tuple[str, ...]] = set()
 
-    async def check(
-        self, driver: _native.Driver, look: Callable[[], Awaitable[Activities]]
-    ) -> None:
-        if driver.retired == driver.submitted or driver.retired != self._retired:
-            self._retired, self._since = driver.retired, time.monotonic()
+    async def check(self, driver: _native.Driver) -> None:
+        """In an unordered graph, one long execution is no stall while others finish."""
+        session, plan = self._session, self._session.plan
+        finished = driver.retired if plan.is_ordered else driver.executions - driver.unfinished
+        if not driver.unfinished or finished != self._finished:
+            self._finished, self._since = finished, time.monotonic()
             return
         waited = time.monotonic() - self._since
         if waited < STALL_SECONDS:
             return
-        lines = tuple(who_waits(self._plan, await look(), driver.retired)[:_MOST_LINES])
+        if plan.is_ordered:
+            found = who_waits(plan, await session.activities(plan.actors), driver.retired)
+        else:
+            found = await _where_executions_are(session)
+        lines = tuple(found[:_MOST_LINES])
         if lines and lines not in self._logged:
             self._logged.add(lines)
             logger.warning(
@@ -44,10 +53,30 @@ class StallLog:
             )
 
 
+async def _where_executions_are(session: Session) -> list[str]:
+    plan, names, lines = session.plan, session.names, []
+    with contextlib.suppress(asyncio.TimeoutError, RayError, ConnectionError):
+        counts = await asyncio.wait_for(session.ask_actors(calls.counts), _ANSWER_SECONDS)
+        for process, answer in counts.items():
+            for step, (*_, unfinished) in answer[0].items() if answer else ():
+                if unfinished:
+                    name = f"{names[process]}.{plan.steps[step].method}"
+                    lines.append(f"{name} has {unfinished} executions running or ready to run")
+        for router, (*_, queued, _) in (await session.ask_routers("counts")).items():
+            if queued and (group := session.stages.get(router)):
+                replicas = sum(each.is_open for each in group.attachments.values())
+                name = plan.name_of(plan.routers[router].id)
+                lines.append(f"{name} has {queued} executions queued for its {replicas} replicas")
+    return lines or ["an actor does not answer, or executions wait for the network"]
+
+
 def who_waits(plan: Plan, places: Activities, execution: int) -> list[str]:
     """One line for each actor that has not finished the execution, the busy ones first."""
 
     def has_run(step: int) -> bool:
+        if plan.steps[step].is_choice:
+            sources = [v.step for v in plan.steps[step].reads() if isinstance(v, Result)]
+            return all(map(has_run, sources))
         return places.get(plan.steps[step].process, (0, 0))[:2] > (execution, step)
 
     busy = [f"{plan.names[s]} does not answer" for s in plan.actors if s not in places]

@@ -39,7 +39,12 @@ def _naming_ulimit() -> Iterator[None]:
 @_naming_ulimit()
 def start_graph(dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph], _Owner]) -> _Owner:
     """The owner exists before the graph runs, so dropping it ends the graph after any Ctrl-C."""
-    plan, bindings = read_dag(dag)
+    plan, bindings = read_dag(dag, options.ordered)
+    if not plan.is_ordered and options.on_error == "stop":
+        raise ValueError(
+            'on_error="stop" needs an ordered graph, in which it is clear which executions came '
+            "before the failure. Leave it out, or use no stage and no ordered=False."
+        )
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")
     hooks.set_up()

@@ -104,8 +104,10 @@ class Supervision:
 
     async def _open(self, session: Session, keeper: RefKeeper) -> bool:
         on_signal = functools.partial(self._on_signal, session, keeper)
-        eventfd = self._graph.eventfd.fileno()
-        opening = self._help(session.open(self._planner, self._driver, eventfd, on_signal))
+        eventfd, is_first = self._graph.eventfd.fileno(), self._life.state is State.STARTING
+        opening = self._help(
+            session.open(self._planner, self._driver, eventfd, on_signal, is_first)
+        )
         while not opening.done() and self._life.cause is None:
             await self._next_wake()
         await cancel_all([opening])
@@ -137,7 +139,7 @@ class Supervision:
             if life.cause is None and self._graph.has_lost_its_owner:
                 life.finish(GraphClosedError("The graph was garbage collected."))
             if life.state is State.FINISHING:
-                if driver.retired == driver.submitted:
+                if not driver.unfinished:
                     return
                 driver.want(driver.submitted)
                 self._keep_draining()
@@ -188,7 +190,7 @@ class Supervision:
         elif faults.cut_hosts:
             error = cause = causes.of_lost_connection(session, faults.cut_hosts[0])
         else:
-            crash = await causes.of_crash(graph.actors, session, faults.crashed[0])
+            crash = await causes.of_crash(session, faults.crashed[0])
             life.close(crash, _teardown_deadline())
             return
         if not graph.options.restart:
@@ -197,22 +199,21 @@ class Supervision:
 
     async def _tick(self, session: Session) -> None:
         graph, driver = self._graph, self._driver
-        idle_ticks, last_progress, stall_log = 0, -1, StallLog(graph.id, session.plan)
-        look = functools.partial(session.activities, list(session.plan.actors))
+        idle_ticks, last_progress, stall_log = 0, -1, StallLog(graph.id, session)
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._wake.set()
             driver.drain()
             driver.report_unread_failures()
             graph.listeners.forget_closed_loops()
-            await stall_log.check(driver, look)
+            await stall_log.check(driver)
             idle_ticks = idle_ticks + 1 if driver.progress == last_progress else 0
             last_progress = driver.progress
             if idle_ticks:
                 graph.listeners.wake_all()
             if idle_ticks == _IDLE_TICKS_BEFORE_TRIM:
                 session.trim()
-            if idle_ticks and driver.retired < driver.submitted:
+            if idle_ticks and driver.unfinished:
                 self._look_for_silent_deaths(session)
 
     def _look_for_silent_deaths(self, session: Session) -> None:
@@ -220,3 +221,5 @@ class Supervision:
         for actor, handle in self._graph.actors.handles.items():
             if session.connections and actors.has_lost_its_process(handle):
                 session.connections.give_up_on(actor)
+        for group in session.stages.values():
+            group.look_for_silent_deaths()

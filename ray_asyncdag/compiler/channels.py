@@ -3,7 +3,15 @@
 from dataclasses import dataclass, field
 
 from ray_asyncdag.compiler.plan import DRIVER, Plan
-from ray_asyncdag.compiler.tensor_plan import Channel, Collective, Group, Leg, Location, TensorHint
+from ray_asyncdag.compiler.tensor_plan import (
+    ORDERED_ONLY,
+    Channel,
+    Collective,
+    Group,
+    Leg,
+    Location,
+    TensorHint,
+)
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,8 @@ class GivenCommunicator:
 
 
 @dataclass(frozen=True)
-class RoutingFacts:
-    """The options, and the facts about the cluster, that routing depends on."""
+class ChannelFacts:
+    """The options, and the facts about the cluster, that the choice depends on."""
 
     locations: dict[int, Location] = field(default_factory=dict)
     uses_gloo: bool = False
@@ -37,8 +45,8 @@ class Choice:
     communicator: int | None = None
 
 
-class Router:
-    def __init__(self, plan: Plan, facts: RoutingFacts) -> None:
+class Chooser:
+    def __init__(self, plan: Plan, facts: ChannelFacts) -> None:
         self._plan = plan
         self._facts = facts
         self._groups: dict[object, Group] = {}
@@ -53,6 +61,16 @@ class Router:
             return Choice(Channel.MESSAGE, "the driver is one end")
         if hint.transport == "shm":
             return Choice(Channel.MESSAGE, "shared memory was asked for")
+        if not self._plan.is_ordered or not self._plan.routers.keys().isdisjoint(
+            [writer, *readers]
+        ):
+            if hint.transport == "auto":
+                return Choice(Channel.MESSAGE, "other channels need one order for all actors")
+            raise ValueError(
+                f"The tensors from {self._names([writer])} to {self._names(readers)} cannot use "
+                f"a device transport in an unordered graph or through `when`. {ORDERED_ONLY} "
+                'Or else use transport="auto".'
+            )
         if hint.transport == "ipc":
             return self._ipc([writer, *readers])
         if hint.transport == "auto":
@@ -140,6 +158,11 @@ class Router:
 
     def choose_for_collective(self, collective: Collective) -> tuple[Choice, Group]:
         processes = collective.processes
+        if not self._plan.is_ordered:
+            names = self._names(list(processes))
+            raise ValueError(
+                f"The {collective.kind} of {names} is in an unordered graph. {ORDERED_ONLY}"
+            )
         choice = self._accelerated(collective.communicator, list(processes), "it is a collective")
         if choice.communicator is not None:
             members = self._facts.communicators[choice.communicator].processes
