@@ -1,7 +1,4 @@
-"""A long run outside CI: mixed executions with flat resources, then random kills.
-
-python -m benchmarks.soak [--executions N] [--kills N] [--seed N]
-"""
+"""A long run outside CI: mixed executions with flat resources, random kills, then a service."""
 
 from scripts.local_ray import keep_local
 
@@ -27,6 +24,7 @@ from ray.dag import InputNode, MultiOutputNode
 from ray.exceptions import ActorDiedError
 
 import ray_asyncdag
+from benchmarks.soak_services import Service
 
 HANG_SECONDS = 120
 SAMPLES = 10
@@ -160,6 +158,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--executions", type=int, default=10_000_000)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--requests", type=int, default=1_000_000)
+    parser.add_argument("--changes", type=int, default=400, help="replica kills and updates")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     ray.init("local", num_cpus=1, include_dashboard=False, log_to_driver=False)
@@ -168,6 +168,9 @@ def main() -> None:
         soak(actors, rng, arguments.executions)
     if arguments.kills:
         kill_at_random(actors, rng, arguments.kills)
+    if arguments.requests:
+        service = Service(resources, HANG_SECONDS)
+        asyncio.run(service.run(rng, arguments.requests, arguments.changes))
 
 
 if __name__ == "__main__":

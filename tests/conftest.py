@@ -84,6 +84,11 @@ def worker(workers):
 
 
 @pytest.fixture
+def new_worker(cluster):
+    return lambda **options: Worker.options(**options).remote()
+
+
+@pytest.fixture
 def compiled(cluster):
     """Like ray_asyncdag.compile, and tears each graph down after the test."""
     graphs = []

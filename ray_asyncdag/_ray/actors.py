@@ -1,9 +1,11 @@
 """Talks to actors through their handles."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import ray
+from ray.actor import ActorMethod
 
 from ray_asyncdag._ray import global_worker, private
 
@@ -47,6 +49,15 @@ def is_dead(handle: Handle) -> bool:
     return bool(private(handle, "_get_local_state")() == _DEAD)
 
 
-def parts_of(method: Any) -> tuple[Handle, str, Any]:
-    """For `actor.method`: the actor, the method's name, and its `num_returns`."""
-    return private(method, "_actor"), private(method, "_method_name"), method._num_returns
+def parts_of(method: Any) -> tuple[Handle, str, Any] | None:
+    """The actor, the name and `num_returns` of `actor.method`, with or without `.options()`."""
+    options = {}
+    if type(method).__name__ == "_ActorMethodOptionsWrapper":
+        method, options = method._actor_method, method._options
+    elif type(method).__name__ == "FuncWrapper":  # Older versions of Ray use a closure.
+        closure = inspect.getclosurevars(method.remote).nonlocals
+        method, options = closure.get("func_cls"), closure.get("options", {})
+    if not isinstance(method, ActorMethod):
+        return None
+    num_returns = options.get("num_returns", private(method, "_num_returns"))
+    return private(method, "_actor"), private(method, "_method_name"), num_returns

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from ray.actor import ActorMethod
 from ray.dag import DAGNode, MultiOutputNode
 
 from ray_asyncdag._ray import actors, nodes
@@ -112,12 +111,12 @@ class Stage:
 
 
 def _replica_of(method: Any) -> tuple[Replica, int]:
-    if not isinstance(method, ActorMethod):
+    if not (parts := actors.parts_of(method)):
         raise TypeError(
             f"A stage takes methods of running actors, not {type(method).__name__}. "
             "Write it like stage([a.predict, b.predict]), with no call and no bind."
         )
-    handle, name, num_returns = actors.parts_of(method)
+    handle, name, num_returns = parts
     if not isinstance(num_returns, int):
         raise TypeError(f"{name} is a generator, which a stage cannot run. Return a list instead.")
     return Replica(actors.actor_id(handle), name, handle), max(num_returns, 1)

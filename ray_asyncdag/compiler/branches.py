@@ -31,7 +31,9 @@ def find_guards(dag: DAGNode, nodes: list[DAGNode]) -> dict[DAGNode, list[Guard]
     own = {}
     for node in nodes:
         sources = node.get_args()[:1] if ray_nodes.is_choice(node) else ray_nodes.upstream(node)
-        inherited = [guards[source] for source in sources if isinstance(source, ClassMethodNode)]
+        # One result of a call is skipped only if the whole call is.
+        calls = [x.class_method_call or x for x in sources if isinstance(x, ClassMethodNode)]
+        inherited = [guards[call] for call in calls]
         new = guards[node].difference(*inherited) if isinstance(node, ClassMethodNode) else ()
         own[node] = sorted(new, key=lambda guard: (position[guard[0]], guard[1]))
     return own

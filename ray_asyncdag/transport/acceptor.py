@@ -19,7 +19,7 @@ class Acceptor(abc.ABC):
     def __init__(self, listener: socket.socket) -> None:
         self.connections: dict[int, socket.socket] = {}
         self._listener = listener
-        self._greetings: dict[asyncio.Task[None], None] = {}
+        self._greetings: dict[asyncio.Task[None], socket.socket] = {}
         self._has_client = asyncio.Event()
         self._failure: OSError | None = None
         self._accepting = asyncio.create_task(self._accept())
@@ -30,15 +30,28 @@ class Acceptor(abc.ABC):
     ) -> tuple[int, socket.socket]:
         """Gives the client's name and connection, or raises OSError, and then `cleanup` runs."""
 
+    async def _accept_one(self) -> socket.socket:
+        """The loop's `sock_accept` leaves a client waiting if it is cancelled as that arrives."""
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(descriptor := self._listener.fileno(), is_readable.set)
+        try:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    return self._listener.accept()[0]
+                is_readable.clear()
+                await is_readable.wait()
+        finally:
+            loop.remove_reader(descriptor)
+
     async def _next_connection(self) -> socket.socket:
         for tries in range(_MOST_TRIES):
             with contextlib.suppress(OSError):
-                return (await asyncio.get_running_loop().sock_accept(self._listener))[0]
+                return await self._accept_one()
             await asyncio.sleep(_RETRY_SECONDS)
             # A client that has had this long to prove itself is probably a stranger.
             if self._greetings and tries >= _PATIENT_TRIES:
                 next(iter(self._greetings)).cancel()
-        return (await asyncio.get_running_loop().sock_accept(self._listener))[0]
+        return await self._accept_one()
 
     async def _accept(self) -> None:
         while True:
@@ -52,10 +65,17 @@ class Acceptor(abc.ABC):
                 return
             if len(self._greetings) >= _MOST_GREETINGS:
                 next(iter(self._greetings)).cancel()
+            connection.setblocking(False)
             greeting = asyncio.create_task(self._greet(connection))
-            self._greetings[greeting] = None
-            greeting.add_done_callback(self._greetings.pop)
+            self._greetings[greeting] = connection
+            greeting.add_done_callback(self._on_greeted)
             await asyncio.sleep(0)
+
+    def _on_greeted(self, greeting: "asyncio.Task[None]") -> None:
+        connection = self._greetings.pop(greeting)
+        # A task that is cancelled before it starts cleans nothing up.
+        if greeting.cancelled():
+            connection.close()
 
     async def _greet(self, connection: socket.socket) -> None:
         with contextlib.ExitStack() as cleanup, contextlib.suppress(OSError, asyncio.TimeoutError):

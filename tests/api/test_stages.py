@@ -19,12 +19,7 @@ from ray.exceptions import ActorDiedError
 import ray_asyncdag
 from ray_asyncdag import InputNode, MultiOutputNode, NoReplicaError, allreduce, stage
 from ray_asyncdag.driver.supervision import stalls
-from tests.helpers import HANG_SECONDS, Worker, eventually, refuse_odd, run
-
-
-@pytest.fixture
-def new_worker(cluster):
-    return lambda **options: Worker.options(**options).remote()
+from tests.helpers import HANG_SECONDS, eventually, refuse_odd, run
 
 
 def through(staged, *arguments, before=None, after=None):

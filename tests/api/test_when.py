@@ -25,6 +25,15 @@ def test_only_the_chosen_branch_and_shared_nodes_run(workers, compiled, ordered)
     assert "if(%1)" in graph.explain()
 
 
+def test_a_branch_is_skipped_though_it_reads_a_call_that_must_run(workers, compiled):
+    a, b, _ = workers
+    with InputNode() as inp:
+        test, value = a.record.options(num_returns=2).bind(inp, "value")
+        graph = compiled(when(test, b.record.bind(value)))
+    assert [run(graph, test) for test in (0, 1)] == [None, ("value",)]
+    assert ray.get(b.history.remote()) == [("value",)]
+
+
 @in_both_orders
 def test_inputs_constants_and_other_branches_are_conditions_and_values(worker, compiled, ordered):
     with InputNode() as inp:
@@ -61,7 +70,7 @@ def test_stages_are_conditions_and_branches(workers, compiled):
         when(is_odd, stage(c.record).bind(inp))
         graph = compiled(when(is_odd, stage(a.echo).bind("odd"), inp))
     assert list(graph.map(range(6))) == [0, "odd", 2, "odd", 4, "odd"]
-    assert ray.get(c.history.remote()) == [(1,), (3,), (5,)]
+    assert sorted(ray.get(c.history.remote())) == [(1,), (3,), (5,)]
 
 
 def test_misuse_names_the_remedy(worker, compiled):

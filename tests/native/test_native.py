@@ -1,4 +1,4 @@
-"""Checks the wake-up protocol with spin, and the C++ core under the sanitizers."""
+"""Checks wake-ups and flow control with spin, and the C++ core under the sanitizers."""
 
 import platform
 import shutil
@@ -11,6 +11,10 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.slow
 
 SOURCES = ROOT / "tests" / "native"
+SAFEGUARDS = {
+    "doorbell": "WINDOW PUBLISH_ORDER RING_ORDER COUNT_FIRST RECHECK ARM_RECHECK CLOSE",
+    "requests": "WINDOW ALL_INPUTS ALL_OUTPUTS NO_REPLICA ORPHANS",
+}
 needs_spin = pytest.mark.skipif(not shutil.which("spin"), reason="needs spin: apt install spin")
 
 
@@ -20,17 +24,18 @@ def output_of(*command, cwd):
     return done.stdout
 
 
-def check_model(folder, *defines):
-    shutil.copy(SOURCES / "doorbell.pml", folder)
-    output_of("spin", *defines, "-a", "doorbell.pml", cwd=folder)
+def check_model(folder, model, *defines):
+    shutil.copy(SOURCES / f"{model}.pml", folder)
+    output_of("spin", *defines, "-a", f"{model}.pml", cwd=folder)
     # Partial order reduction is not valid with `provided`, which models the writer's death.
     output_of("gcc", "-O1", "-DSAFETY", "-DNOREDUCE", "-o", "pan", "pan.c", cwd=folder)
     return output_of("./pan", "-E", "-w26", cwd=folder)
 
 
 @needs_spin
-def test_no_interleaving_loses_a_wake_up_or_a_message(tmp_path):
-    report = check_model(tmp_path)
+@pytest.mark.parametrize("model", SAFEGUARDS)
+def test_no_interleaving_loses_a_wake_up_or_a_message(tmp_path, model):
+    report = check_model(tmp_path, model)
     assert "errors: 0" in report
     assert "too small" not in report
     assert "not completed" not in report
@@ -38,11 +43,11 @@ def test_no_interleaving_loses_a_wake_up_or_a_message(tmp_path):
 
 @needs_spin
 @pytest.mark.parametrize(
-    "safeguard",
-    ["WINDOW", "PUBLISH_ORDER", "RING_ORDER", "COUNT_FIRST", "RECHECK", "ARM_RECHECK", "CLOSE"],
+    ("model", "safeguard"),
+    [(model, name) for model, names in SAFEGUARDS.items() for name in names.split()],
 )
-def test_the_model_rejects_the_protocol_without(tmp_path, safeguard):
-    assert "assertion violated" in check_model(tmp_path, f"-DBREAK_{safeguard}")
+def test_the_model_rejects_the_protocol_without(tmp_path, model, safeguard):
+    assert "assertion violated" in check_model(tmp_path, model, f"-DBREAK_{safeguard}")
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])

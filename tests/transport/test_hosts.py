@@ -4,6 +4,7 @@ The imported tests run again here, with two actors on one far node and the third
 """
 
 import asyncio
+import concurrent.futures
 import os
 import signal
 import socket
@@ -23,10 +24,13 @@ from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.compiler.plan import DRIVER
 from ray_asyncdag.protocol.topology import Topology
 from ray_asyncdag.transport import network
-from tests.api import test_refs
+from tests.api import test_refs, test_unordered
 from tests.api.test_differential import *  # noqa: F403
 from tests.api.test_errors import *  # noqa: F403
 from tests.api.test_graphs import *  # noqa: F403
+from tests.api.test_random_requests import *  # noqa: F403
+from tests.api.test_stages import *  # noqa: F403
+from tests.api.test_when import *  # noqa: F403
 from tests.codec import test_arrays
 from tests.codec.test_codec import *  # noqa: F403
 from tests.compiler.test_compiler import Unplaced, plan_of
@@ -57,6 +61,8 @@ test_slow_map = test_resources.test_a_slow_consumer_of_map_is_not_overrun_by_its
 test_timeline = test_observe.test_a_trace_has_one_event_a_call_and_arrows_that_point_forward
 test_threads = test_refs.test_threads_share_a_graph
 test_late_ref = test_object_refs.test_a_ref_made_by_an_actor_reaches_the_driver_late
+test_deadlines = test_unordered.test_requests_past_their_deadline_do_not_run
+test_pauses = test_unordered.test_no_request_sees_mixed_versions_across_a_pause
 test_too_large = test_resources.test_a_message_over_the_limit_is_refused_and_the_graph_lives
 test_full_memory = test_resources.test_held_results_fill_the_limit_and_dropping_them_frees_it
 test_memory_waits = test_resources.test_a_pipeline_waits_for_memory_and_stays_under_the_limit
@@ -85,6 +91,11 @@ def shared_workers(shared_workers, nodes):
     eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
 
 
+@pytest.fixture
+def new_worker(shared_workers):
+    return lambda **options: on("west", **options)
+
+
 def bytes_received(pid):
     lines = subprocess.check_output(["ss", "-tinpH"], text=True).replace("\n\t", " ").splitlines()
     fields = (field for line in lines if f"pid={pid}," in line for field in line.split())
@@ -97,6 +108,37 @@ def test_a_value_for_two_readers_on_one_host_crosses_once(workers, compiled):
     before = sum(map(bytes_received, pids))
     assert run(graph, np.zeros(20 * MIB, "u1")) == [20 * MIB] * 2
     assert 20 * MIB < sum(map(bytes_received, pids)) - before < 21 * MIB
+
+
+def test_the_values_of_a_far_stage_do_not_pass_the_driver(workers, new_worker, compiled):
+    staged = ray_asyncdag.stage([workers[1].apply, new_worker().apply])
+    with InputNode() as inp:
+        doubled = staged.bind(np.negative, workers[0].apply.bind(np.ones, inp))
+        graph = compiled(workers[2].apply.bind(np.sum, doubled))
+    before = bytes_received(os.getpid())
+    assert list(graph.map([MIB] * 10)) == [-MIB] * 10
+    assert bytes_received(os.getpid()) - before < MIB
+
+
+def test_a_teardown_while_replicas_join_holds_no_actor_up(workers, compiled):
+    for delay in range(40):
+        staged = ray_asyncdag.stage(workers[0].echo)
+        with InputNode() as inp:
+            graph = compiled(staged.bind(workers[0].echo.bind(inp) if delay % 2 else inp))
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            adding = [threads.submit(staged.add, each.echo) for each in workers[1:]]
+            time.sleep(delay / 700)
+            graph.teardown()
+        assert [each.exception() for each in adding] == [None, None]
+        ray.get([worker.pid.remote() for worker in workers], timeout=HANG_SECONDS)
+
+
+def test_a_far_coroutine_is_cancelled_and_its_memory_comes_back(workers, compiled):
+    sleeper = test_unordered.Sleeper.options(resources={"west": 1}).remote()
+    test_unordered.test_cancelling_ends_a_running_coroutine_and_dropping_does_not(sleeper, compiled)
+    test_unordered.test_memory_and_refs_come_back_while_an_earlier_request_runs(
+        sleeper, workers, compiled
+    )
 
 
 def test_a_slow_far_reader_holds_the_writer_back(workers, compiled, gate):
