@@ -1,6 +1,6 @@
 """TCP connections between a graph's hosts, open only to holders of the graph's secret.
 
-A port listens only while the graph is being compiled.
+A port listens only while the graph is being compiled, or a replica joins.
 """
 
 import asyncio

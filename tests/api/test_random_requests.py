@@ -54,7 +54,7 @@ class RandomService:
             sources = first + [visible[-1], *rng.choices(visible, k=rng.randint(0, 1))]
             target, function = rng.choice(actors).use.options(num_returns=returns or 1), one
             if rng.random() < 0.5:
-                replicas = rng.sample(actors, rng.randint(1, 3)) + doomed
+                replicas = [*rng.sample(actors, rng.randint(1, 3)), *doomed]
                 size = rng.choice([None, 1, 4])
                 function = batch if size else one
                 target = stage(
