@@ -44,12 +44,9 @@ class Dispatcher:
         self._in_flight = balancing.in_flight or PLAIN_ACTORS_CALLS
         self._batch_size, self._retries = balancing.batch_size, balancing.retries
         self._max_backlog = max_backlog
+        self.requests_for_each = self._in_flight * (self._batch_size or 1)
         self._numbers = itertools.count()
         self._retried = self._lost = 0
-
-    @property
-    def capacity(self) -> int:
-        return (len(self.replicas) or 1) * self._in_flight * (self._batch_size or 1)
 
     def add(self, replica: Replica) -> None:
         with self.lock:
@@ -83,12 +80,15 @@ class Dispatcher:
         if self._batch_size and (len(args) != 1 or kwargs):
             raise TypeError("With max_batch_size, a request must be exactly one positional value.")
         with self.lock:
+            # Tending only frees places, so it can wait if there is a good one already.
+            if self._send_now(request, must_be_idle=counts_as_backlog):
+                return
             self.tend()
             if self.is_closed:
                 raise RuntimeError("This pool is closed. Make a new one.")
             if not self.replicas:
                 raise _no_replica()
-            if not (self._batch_size or self._retries or self.backlog) and self._send_now(request):
+            if self._send_now(request, must_be_idle=False):
                 return
         try:
             request.capture()
@@ -104,18 +104,22 @@ class Dispatcher:
             self.backlog.push(request)
             self._dispatch()
 
-    def _send_now(self, request: Request) -> bool:
+    def _send_now(self, request: Request, must_be_idle: bool) -> bool:
         """The arguments are not captured, so nothing may be left to send them later."""
-        if (number := self.backlog.least_busy(self._is_ready)) is None:
+        if self._batch_size or self._retries or self.backlog or self.is_closed:
             return False
-        call = self._send(self.replicas[number], [request])
-        if call.result is None and request.error is None:
+        number = self.backlog.least_busy(self._is_ready)
+        if number is None or (must_be_idle and self.replicas[number].calls):
+            return False
+        if (call := self._send(self.replicas[number], [request])).result is not None:
+            return True
+        if request.error is None:
             self._release(call)
         return not request.is_waiting()
 
     def _is_ready(self, number: int) -> bool:
         """Not while it restarts, or others fill its graph."""
-        return number in self.replicas and self.replicas[number].graph.live.driver.room > 0
+        return number in self.replicas and self.replicas[number].live.driver.room > 0
 
     def _check_backlog(self, limit: int) -> None:
         # Requests that wait only for their batch to fill are no sign of overload.
@@ -134,10 +138,11 @@ class Dispatcher:
         """Call with the lock. Frees the places of finished calls, and fills them."""
         for replica in self.all_replicas:
             for call in replica.calls:
-                if call.result is None and not call.waits_for_memory and not call.take_answer():
+                if (result := call.result) is not None:
+                    if result.execution.is_done(result.output):
+                        self._release(call)
+                elif not call.waits_for_memory and not call.take_answer():
                     # Ctrl-C came before its submit.
-                    self._release(call)
-                elif call.result is not None and call.result.done():
                     self._release(call)
             if replica.number not in self.replicas or replica.is_gone():
                 self._let_go(replica)
@@ -194,7 +199,8 @@ class Dispatcher:
         if call.take_answer():
             for request in call.batch:
                 request.was_sent = True
-                request.tell_of_change()
+                if request.on_change is not None:
+                    request.on_change()
 
     def refuse(self, call: Call, error: Exception) -> None:
         """None of its requests has run, so they can be sent again whatever the limit on retries."""
@@ -220,7 +226,7 @@ class Dispatcher:
         for request in reversed(call.batch):
             if request.call is not call:
                 continue
-            if request.done():
+            if (has_run and not request.retries_left) or request.done():
                 replica.finished += 1
                 if request in self.listened:
                     self.to_tell.append(request)
@@ -229,7 +235,9 @@ class Dispatcher:
                 self.backlog.push_again(request)
             self._retried += has_run
             request.call, request.retries_left = None, request.retries_left - has_run
-        others = [each for each in replica.calls if each is not call]
+        others = replica.calls.copy()
+        if call in others:
+            others.remove(call)
         self.backlog.set_calls(replica.number, len(others))
         replica.calls, call.batch = others, []
 

@@ -23,7 +23,8 @@ class PoolPipeline(Pipeline):
         return bool(self._requests or self._running)
 
     def has_room(self) -> bool:
-        if len(self._running) >= (capacity := self._dispatcher.capacity):
+        capacity = (len(self._dispatcher.replicas) or 1) * self._dispatcher.requests_for_each
+        if len(self._running) >= capacity:
             return False
         # Results that wait for an earlier one must not fill a replica's memory.
         return len(self._requests) < capacity or (

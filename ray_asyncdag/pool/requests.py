@@ -15,6 +15,7 @@ from ray_asyncdag.driver.live.lifecycle import State
 from ray_asyncdag.driver.live.result import Outcome, Result
 from ray_asyncdag.errors import GraphClosedError
 
+_RUNNING = State.RUNNING
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -29,10 +30,8 @@ class Request:
     retries_left = 0
     # Called when it gets a call or an error, which may be more than once.
     on_change: Callable[[], None] | None = None
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Or a Captured that holds them.
-        self.arguments: Any = args, kwargs
+    # Its args and kwargs, or a Captured that holds them.
+    arguments: Any
 
     def capture(self) -> None:
         """For a request that may be sent after the caller has gone on to change its arguments."""
@@ -52,7 +51,8 @@ class Request:
     def done(self) -> bool:
         if (call := self.call) is None or (result := call.result) is None:
             return self.error is not None
-        return result.done() and not (self.retries_left and call.was_lost())
+        is_done = result.execution.is_done(result.output)
+        return is_done and not (self.retries_left and call.was_lost())
 
     def outcome(self) -> Outcome:
         if self.error is not None:
@@ -75,15 +75,17 @@ class Replica:
     calls: list["Call"] = field(default_factory=list)
     finished: int = 0
 
+    def __post_init__(self) -> None:
+        self.live = self.graph.live
+
     def is_gone(self) -> bool:
         """Ray may know that an actor is dead for good a moment before its graph has given up."""
-        life = self.graph.live.life
-        if life.state is State.RUNNING:
+        if (life := self.live.life).state is _RUNNING:
             return False
         return life.cause is not None or (self.is_ours and actors.is_dead(self.given))
 
     def has_spare_memory(self) -> bool:
-        memory = self.graph.live.session.memory
+        memory = self.live.session.memory
         return (
             memory is None
             or 2 * memory.leased_bytes < memory.limit - memory.committed_by_other_graphs
@@ -104,10 +106,11 @@ class Call:
         self.replica, self._is_batch = replica, is_batch
         # Emptied once the call is over, since its requests refer to it.
         self.batch = batch
-        self._ids = list(map(id, batch)) if is_batch else []
+        if is_batch:
+            self._ids = list(map(id, batch))
+            self._outcomes: dict[int, Outcome] = {}
         # What the driver answered to the submit: an execution, or a number if it had no room.
         self.answers: list[Any] = []
-        self._outcomes: dict[int, Outcome] = {}
 
     def arguments(self) -> Arguments:
         given = self.batch[0].arguments
@@ -120,15 +123,12 @@ class Call:
     def submit(self) -> None:
         args, kwargs = self.arguments()
         # No Python runs between the submit and the list, so Ctrl-C cannot lose an execution.
-        self.answers.extend(
-            map(self.replica.graph.live.driver.submit, (args,), (kwargs,), (False,))
-        )
+        self.answers.extend(map(self.replica.live.driver.submit, (args,), (kwargs,), (False,)))
 
     def take_answer(self) -> bool:
         """Whether it is running."""
         if self.answers and not isinstance(execution := self.answers[-1], int):
-            graph = self.replica.graph
-            self.result = Result(graph, execution, graph.live.whole_result)
+            self.result = Result(self.replica.graph, execution, self.replica.live.whole_result)
         return self.result is not None
 
     def was_lost(self) -> bool:

@@ -59,7 +59,7 @@ class Tending:
 
     def sleeper(self, old: Sleeper | None = None) -> Sleeper:
         """The old one, unless the replicas have changed."""
-        graphs = [replica.graph.live for replica in self.dispatcher.all_replicas]
+        graphs = [replica.live for replica in self.dispatcher.all_replicas]
         if old is not None and old.graphs == graphs:
             return old
         if old is not None:
@@ -150,7 +150,7 @@ class Tending:
 
     async def _send_when_it_fits(self, call: Call, news: asyncio.Event) -> None:
         try:
-            execution = await submitting.submit_async(call.replica.graph.live, *call.arguments())
+            execution = await submitting.submit_async(call.replica.live, *call.arguments())
         except Exception as error:
             with self.dispatcher.lock:
                 self.dispatcher.refuse(call, error)
@@ -182,8 +182,7 @@ class TendedRequest(Request):
     """What a future or a coroutine waits on. It is the Source of a SubmittedFuture."""
 
     def __init__(self, tending: Tending, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__(args, kwargs)
-        self._tending = tending
+        self.arguments, self._tending = (args, kwargs), tending
 
     def has_started(self) -> bool:
         return self.was_sent or self.call is not None

@@ -51,7 +51,7 @@ class RandomService:
 
         def add_call(returns):
             first = [0, 1] if not self.steps else []
-            sources = first + [visible[-1], *rng.choices(visible, k=rng.randint(0, 1))]
+            sources = [*first, visible[-1], *rng.choices(visible, k=rng.randint(0, 1))]
             target, function = rng.choice(actors).use.options(num_returns=returns or 1), one
             if rng.random() < 0.5:
                 replicas = [*rng.sample(actors, rng.randint(1, 3)), *doomed]
