@@ -284,6 +284,7 @@ void bind_driver(nb::module_& module) {
   module.def("start_turn", [] { Turn::of_this_thread().start(); });
   module.def("is_turn_over", [] { return Turn::of_this_thread().is_over(now()); });
   module.def("note_wake", [] { Turn::of_this_thread().note_wake(); });
+  module.def("note_woken", [](std::size_t waiters) { Turn::of_this_thread().note_woken(waiters); });
 
   nb::class_<Pause>(module, "Pause", nb::is_weak_referenceable()).def("end", &Pause::end);
   recording_class<Driver>(module, "Driver")

@@ -111,7 +111,7 @@ bool Execution::is_done_within_turn(int output) {
   while (!is_done(output)) {
     const std::shared_ptr<Driver::Connection> connection = driver_->connection_;
     const std::uint32_t seen = connection->drained_at;
-    if (!turn.linger([&] { return connection->bell.count() != seen; }, began)) return false;
+    if (!turn.linger_for_one([&] { return connection->bell.count() != seen; }, began)) return false;
   }
   return true;
 }

@@ -16,7 +16,7 @@ class Turn {
     return turn;
   }
 
-  void start() { end_ = now() + kLength; }
+  void start() { end_ = now() + kLength, has_lingered_long_ = false; }
   bool is_over(Nanos time) const { return time > end_; }
 
   // Submits are cheaper when they do not suspend, and an await normally follows soon.
@@ -25,12 +25,24 @@ class Turn {
 
   // Blocks the loop for news that may be only microseconds away.
   template <typename Arrived>
-  bool linger(Arrived arrived, Nanos began) {
+  bool linger(Arrived arrived, Nanos began, Nanos limit = kLongestLinger) {
     bool has_arrived;
-    without_gil(
-        [&] { has_arrived = Waiter::of_this_thread().stay_awake(arrived, began, kLongestLinger); });
+    without_gil([&] { has_arrived = Waiter::of_this_thread().stay_awake(arrived, began, limit); });
     parked_since_ = has_arrived ? 0 : began;
     return has_arrived;
+  }
+
+  // While other coroutines are ready, lingering pays only if it is quicker than suspending.
+  template <typename Arrived>
+  bool linger_for_one(Arrived arrived, Nanos began) {
+    if (!crowded_turns_) return linger(arrived, began);
+    if (has_lingered_long_) return false;
+    const bool has_arrived = linger(arrived, began, kSuspension);
+    has_lingered_long_ = !has_arrived || now() - began > kSuspension;
+    return has_arrived;
+  }
+  void note_woken(std::size_t waiters) {
+    crowded_turns_ = waiters > 1 ? kTurnsOfACrowd : std::max(crowded_turns_ - 1, 0);
   }
 
   void note_wake() {
@@ -40,11 +52,15 @@ class Turn {
  private:
   static constexpr Nanos kLength = 250 * kMicrosecond;
   static constexpr Nanos kLongestLinger = 120 * kMicrosecond;
+  static constexpr Nanos kSuspension = 8 * kMicrosecond;
+  static constexpr int kTurnsOfACrowd = 16;
   static constexpr long kSubmitsWithoutAwait = 16;
 
   Nanos end_ = 0;
   Nanos parked_since_ = 0;
   long submits_ = 0;
+  int crowded_turns_ = 0;
+  bool has_lingered_long_ = false;
 };
 
 }  // namespace asyncdag

@@ -116,6 +116,8 @@ class Listener:
     def _notify_done(self) -> bool:
         self.driver.drain()
         done = [watched for watched in self.watched if watched.done()]
+        if done:
+            _native.note_woken(len(done))
         for watched in done:
             # One at a time, so that Ctrl-C in one callback loses no other.
             for _ in range(len(callbacks := self.watched.get(watched, []))):
