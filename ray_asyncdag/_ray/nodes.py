@@ -65,6 +65,13 @@ class Router:
         # Ray pickles a node's parts only in order to find other nodes in them.
         return Router, (None,)
 
+    def __getattr__(self, name: str) -> Any:
+        """Ray's own `execute` and compiler look a method up here."""
+        raise AttributeError(
+            f"Ray cannot run `{name}` in a node of `stage` or `when`. Use "
+            "ray_asyncdag.compile(dag), or call ray_asyncdag.install() before experimental_compile."
+        )
+
 
 class _RoutedNode(ClassMethodNode):
     def _get_actor_handle(self) -> Any:

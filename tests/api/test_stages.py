@@ -19,7 +19,7 @@ from ray.exceptions import ActorDiedError
 import ray_asyncdag
 from ray_asyncdag import InputNode, MultiOutputNode, NoReplicaError, allreduce, stage
 from ray_asyncdag.driver.supervision import stalls
-from tests.helpers import HANG_SECONDS, eventually, refuse_odd, run
+from tests.helpers import HANG_SECONDS, eventually, graph_mappings, refuse_odd, run
 
 
 def through(staged, *arguments, before=None, after=None):
@@ -287,6 +287,8 @@ def test_misuse_names_the_node_and_the_remedy(workers, compiled):
             stage(methods)
     with pytest.raises(ValueError, match="not in the stage"):
         stage(a.echo).remove(b.echo)
+    with pytest.raises(AttributeError, match=r"`stage` or `when`.*ray_asyncdag.compile"):
+        through(stage(a.echo), after=b).execute(0)
     with pytest.raises(ValueError, match="Leave ordered=True out"):
         compiled(through(stage(a.echo)), ordered=True)
     with InputNode() as inp, pytest.raises(ValueError, match=r"from Worker.*ReplicaPool"):
@@ -301,3 +303,29 @@ def test_misuse_names_the_node_and_the_remedy(workers, compiled):
         "host memory, because other channels need one order"
         in compiled(dag, ordered=False).explain()
     )
+
+
+def test_teardown_under_load_leaves_nothing(workers, compiled):
+    def state():
+        gc.collect()
+        return sum(len(graph_mappings(pid)) for pid in pids)
+
+    pids = ray.get([worker.pid.remote() for worker in workers])
+    before = state()
+    for _ in range(3):
+        staged = stage([worker.echo for worker in workers[:2]], max_batch_size=4)
+        graph = compiled(through(staged, before=workers[2]))
+        futures = [graph.submit(np.ones(50_000)) for _ in range(100)]
+        graph.teardown()
+        assert not concurrent.futures.wait(futures, HANG_SECONDS).not_done
+    del futures
+    eventually(lambda: state() <= before)
+
+
+def test_large_values_wait_for_memory_on_their_way_through_a_stage(workers, compiled):
+    staged = stage([worker.apply for worker in workers[:2]], max_batch_size=4)
+    with InputNode() as inp:
+        arrays = workers[2].apply.bind(lambda number: np.full(1 << 17, number), inp)
+        negated = staged.bind(lambda batch: [-array for array in batch], arrays)
+        graph = compiled(workers[2].apply.bind(np.max, negated), max_memory=24 << 20)
+    assert list(graph.map(range(300))) == [-number for number in range(300)]
