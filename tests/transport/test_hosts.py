@@ -24,11 +24,9 @@ from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.compiler.plan import DRIVER
 from ray_asyncdag.protocol.topology import Topology
 from ray_asyncdag.transport import network
-from tests.api import test_refs, test_unordered
-from tests.api.test_differential import *  # noqa: F403
+from tests.api import test_differential, test_random_requests, test_refs, test_unordered
 from tests.api.test_errors import *  # noqa: F403
 from tests.api.test_graphs import *  # noqa: F403
-from tests.api.test_random_requests import *  # noqa: F403
 from tests.api.test_stages import *  # noqa: F403
 from tests.api.test_when import *  # noqa: F403
 from tests.codec import test_arrays
@@ -61,6 +59,7 @@ test_slow_map = test_resources.test_a_slow_consumer_of_map_is_not_overrun_by_its
 test_timeline = test_observe.test_a_trace_has_one_event_a_call_and_arrows_that_point_forward
 test_threads = test_refs.test_threads_share_a_graph
 test_late_ref = test_object_refs.test_a_ref_made_by_an_actor_reaches_the_driver_late
+threaded = test_random_requests.threaded
 test_deadlines = test_unordered.test_requests_past_their_deadline_do_not_run
 test_pauses = test_unordered.test_no_request_sees_mixed_versions_across_a_pause
 test_too_large = test_resources.test_a_message_over_the_limit_is_refused_and_the_graph_lives
@@ -94,6 +93,18 @@ def shared_workers(shared_workers, nodes):
 @pytest.fixture
 def new_worker(shared_workers):
     return lambda **options: on("west", **options)
+
+
+@pytest.mark.parametrize("seed", range(100, 125))
+def test_a_random_graph(workers, compiled, seed):
+    test_differential.test_a_random_graph_agrees_with_plain_evaluation(workers, compiled, seed)
+
+
+@pytest.mark.parametrize("seed", range(100, 115))
+def test_a_random_service(workers, threaded, new_worker, compiled, seed):
+    test_random_requests.test_a_random_service_agrees_with_plain_evaluation(
+        workers, threaded, new_worker, compiled, seed
+    )
 
 
 def bytes_received(pid):
