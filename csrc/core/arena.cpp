@@ -44,15 +44,6 @@ BlockId Arena::create(int size_class) {
   return id;
 }
 
-std::int64_t Arena::leased_after(std::uint64_t execution) {
-  std::int64_t bytes = 0;
-  for (BlockId id = shared_.block_count.load(); id != kNoBlock; --id) {
-    const Block& each = block(id);
-    if (each.leases.load() && each.execution.load() > execution) bytes += each.committed;
-  }
-  return bytes;
-}
-
 // Later executions cannot end before the oldest does, so it must not wait for their memory.
 bool Arena::commit(std::int64_t bytes, Priority priority, std::uint64_t execution) {
   std::int64_t limit = budget_.limit;

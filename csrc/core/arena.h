@@ -134,6 +134,19 @@ class Arena {
   std::int64_t committed_by_other_graphs() const {
     return budget_.committed.load() - committed_bytes();
   }
+  // What the values of some executions hold.
+  template <typename IsCounted>
+  std::int64_t leased_by(IsCounted is_counted) {
+    std::int64_t bytes = 0;
+    for (BlockId id = shared_.block_count.load(); id != kNoBlock; --id) {
+      const Block& each = block(id);
+      if (each.leases.load() && is_counted(each.execution.load())) bytes += each.committed;
+    }
+    return bytes;
+  }
+  std::int64_t leased_after(std::uint64_t execution) {
+    return leased_by([&](std::uint64_t each) { return each > execution; });
+  }
 
  private:
   void release_for_other(BlockId id);
@@ -141,7 +154,6 @@ class Arena {
   BlockId pop(Stack& stack);
   BlockId create(int size_class);
   BlockId pop_larger(int size_class, std::uint64_t paged);
-  std::int64_t leased_after(std::uint64_t execution);
   bool commit(std::int64_t bytes, Priority priority, std::uint64_t execution);
   bool trim_one();
   bool punch(std::uint64_t from, std::uint64_t to);

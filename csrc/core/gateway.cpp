@@ -250,6 +250,9 @@ void Gateway::allocate_buffers(Peer& peer) {
     for (const auto& [execution, message] : exported_) {
       for (const BlockId id : message->blocks) in_flight += arena.block(id).committed;
     }
+    // The gateways of a stage's other replicas have values in flight too.
+    const auto is_unfinished = [&](std::uint64_t each) { return !region_.is_finished(each); };
+    in_flight = std::max(in_flight, arena.leased_by(is_unfinished));
   }
   const std::int64_t kept = std::max<std::int64_t>(arena.leased_bytes() - in_flight, 0);
   const bool fits = kept + needed <= arena.limit() || envelope.flags & kFailure;

@@ -130,10 +130,13 @@ bool Program::prepare(StepOutput& output) {
   for (auto& [outbox, encoded] : output.outgoing) {
     const Priority priority = encoded.flags & kFailure ? Priority::kError : Priority::kSpare;
     if (outbox->prepare(encoded, priority, output.execution)) continue;
-    if (output.execution <= memory_->region().oldest_execution().load()) {
+    const std::uint64_t oldest = memory_->region().oldest_execution().load();
+    if (output.execution <= oldest) {
       if (outbox->prepare(encoded, Priority::kOldest, output.execution)) continue;
-    } else if (!is_ordered_) {
+    } else if (!is_ordered_ &&
+               2 * memory_->arena().leased_after(oldest) < memory_->arena().limit()) {
       // The oldest execution may take an hour, so the others cannot wait until they are the oldest.
+      // They still stop at half, or they would leave it no room.
       if (outbox->prepare(encoded, Priority::kOldest, kNewestExecution)) continue;
     }
     return false;
