@@ -54,7 +54,7 @@ class Publisher {
     Slot& slot = ring_.next();
     slot.envelope = envelope;
     slot.envelope.size = size;
-    std::memcpy(slot.body, body, size);
+    if (size) std::memcpy(slot.body, body, size);  // An empty body may be null.
     ring_.publish();
     for (const Doorbell& reader : readers_) reader.ring();
   }
