@@ -19,13 +19,17 @@ from .api.graph import CompiledDAG as CompiledDAG
 from .api.graph import compile as compile
 from .api.ref import CompiledDAGRef as CompiledDAGRef
 from .api.stage import Stage as Stage
+from .api.stage import iterate as iterate
 from .api.stage import stage as stage
 from .api.stage import when as when
+from .api.stream import Stream as Stream
 from .api.waiting import wait as wait
 from .cluster.readiness import wait_until_schedulable as wait_until_schedulable
 from .cluster.scheduler import RayActorScheduler as RayActorScheduler
 from .cluster.worker_group import WorkerGroup as WorkerGroup
 from .codec.loans import empty as empty
+from .direct_calls.handle import DirectHandle as DirectHandle
+from .direct_calls.handle import direct as direct
 from .errors import BacklogFullError as BacklogFullError
 from .errors import GraphClosedError as GraphClosedError
 from .errors import GraphDeadlockError as GraphDeadlockError

@@ -1,12 +1,7 @@
 """Routes Ray's own entry points to this engine."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 from ray_asyncdag._ray import patches
 from ray_asyncdag.api import graph, waiting
-from ray_asyncdag.api.output import Output
 from ray_asyncdag.driver.live import registry
 
 
@@ -17,7 +12,12 @@ def install() -> None:
     actors created from then on.
     """
     if not patches.are_applied():
-        patches.apply(graph.compile, _extend_wait, registry.before_plain_call, registry.around_kill)
+        patches.apply(
+            graph.compile,
+            waiting.extend_rays_wait,
+            registry.before_plain_call,
+            registry.around_kill,
+        )
 
 
 def uninstall() -> None:
@@ -28,13 +28,3 @@ def uninstall() -> None:
 def set_up_worker() -> None:
     install()
     patches.run_displaced_setup_hook()
-
-
-def _extend_wait(ray_wait: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(ray_wait)
-    def wait(ray_waitables: Any, **options: Any) -> Any:
-        if isinstance(ray_waitables, list) and any(isinstance(r, Output) for r in ray_waitables):
-            return waiting.wait(ray_waitables, **options)
-        return ray_wait(ray_waitables, **options)
-
-    return wait

@@ -1,12 +1,15 @@
 """Actors and small tools that many tests use."""
 
+import asyncio
 import contextlib
+import inspect
 import os
 import time
 from pathlib import Path
 
 import ray
 from ray.dag import InputNode, MultiOutputNode
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 ROOT = Path(__file__).parent.parent
 HANG_SECONDS = 30
@@ -38,6 +41,53 @@ class Worker:
 
     def use(self, function, *values):
         return function(self, *values)
+
+
+@ray.remote(num_cpus=0)
+class Streamer(Worker.__ray_actor_class__):
+    def generate(self, function, *values):
+        try:
+            for item in function(*values):
+                self.seen.append("item")
+                yield item
+        finally:
+            self.seen.append("closed")
+
+
+@ray.remote(num_cpus=0)
+class AsyncStreamer(Worker.__ray_actor_class__):
+    async def apply(self, function, *values):
+        result = function(*values)
+        return await result if inspect.iscoroutine(result) else result
+
+    async def generate(self, function, *values):
+        try:
+            if inspect.isasyncgen(items := function(*values)):
+                async for item in items:
+                    yield item
+                return
+            for item in items:
+                self.seen.append("item")
+                yield item
+        finally:
+            self.seen.append("closed")
+
+    async def yield_and_hang(self, value):
+        try:
+            yield value
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.01)
+            self.seen.append("cleaned up")
+
+
+def streamer_like(worker, kind, **options):
+    """A plain, threaded or async actor on the worker's node."""
+    node = ray.get(worker.apply.remote(lambda: ray.get_runtime_context().get_node_id()))
+    options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
+    if kind == "threaded":
+        options["max_concurrency"] = 3
+    return (AsyncStreamer if kind == "async" else Streamer).options(**options).remote()
 
 
 class Gate:

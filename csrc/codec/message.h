@@ -74,6 +74,7 @@ struct Encoded {
   nb::object refs;
   std::uint16_t flags = 0;
   std::uint32_t failed_step = 0;
+  std::uint8_t credit = 0;
 
   // Filled by Outbox::prepare().
   bool is_prepared = false;

@@ -26,6 +26,9 @@ enum MessageFlag : std::uint16_t {
   kReplicaDied = 64,  // The replica that held it died.
   kNoReplica = 128,   // Its stage has no replica left.
   kEndsBatch = 256,   // From a router to a replica: the last execution of one call.
+  kItem = 512,        // More follows. The message that ends a stream has no value of its own.
+  kInStream = 1024,   // With kFailure: items of the same execution may still be on their way.
+  kStop = 2048,       // With credit: this reader wants no more items.
 };
 inline constexpr std::uint16_t kWithoutBody = kSkipped | kReplicaDied | kNoReplica;
 
@@ -77,6 +80,8 @@ struct RawMessage {
   RawMessage(const RawMessage&) = delete;
   ~RawMessage() { let_go(); }
 
+  bool is_skipped() const { return envelope.flags & kSkipped; }
+  bool has_failed() const { return envelope.flags & kFailure && !is_skipped(); }
   void let_go() {
     for (const BlockId block : std::exchange(blocks, {})) arena.release(block);
   }

@@ -34,7 +34,7 @@ Gateway::Gateway(int file, int budget_file, Shape shape, const GatewaySpec& spec
   }
   for (const auto& each : spec.imports) {
     imports_.emplace(each.ring,
-                     Import{{region_, doorbells_, each.ring, each.readers}, each.is_alarm});
+                     Import{{region_, doorbells_, each.ring, each.readers}, each.may_be_late});
   }
   for (const auto& [host, socket] : sockets) {
     Peer& peer = peers_.try_emplace(host, socket).first->second;
@@ -164,7 +164,8 @@ void Gateway::export_message(Export& from) {
       if (data) peer.wire.send_in_place(data, buffer.size, message);
     }
   }
-  if (!message->blocks.empty()) exported_.emplace(execution, message);
+  if (!message->blocks.empty() && !(message->envelope.flags & kItem))
+    exported_.emplace(execution, message);
   imported_bytes_.try_emplace(execution, 0);
 }
 
@@ -255,7 +256,10 @@ void Gateway::allocate_buffers(Peer& peer) {
     in_flight = std::max(in_flight, arena.leased_by(is_unfinished));
   }
   const std::int64_t kept = std::max<std::int64_t>(arena.leased_bytes() - in_flight, 0);
-  const bool fits = kept + needed <= arena.limit() || envelope.flags & kFailure;
+  // A reader may keep any number of one execution's items, and they would all seem to be in flight.
+  const bool is_hoarded =
+      envelope.flags & kItem && arena.leased_bytes() + needed > 2 * arena.limit();
+  const bool fits = (kept + needed <= arena.limit() && !is_hoarded) || envelope.flags & kFailure;
   if (!fits) envelope.flags |= kDropped;
   for (BufferEntry& buffer : peer.buffers) {
     buffer.offset = 0;
@@ -273,8 +277,8 @@ void Gateway::publish(Peer& peer) {
   std::unique_ptr<Blocks> blocks = std::move(peer.blocks);
   const Slot::Envelope& envelope = peer.header.envelope;
   Import& import = imports_.at(peer.header.ring);
-  // RING-1 does not hold for an alarm that the failure itself has overtaken.
-  if (import.is_alarm && region_.is_finished(envelope.execution)) return;
+  // RING-1 does not hold for such a message.
+  if (import.may_be_late && region_.is_finished(envelope.execution)) return;
   imported_bytes_.try_emplace(envelope.execution, 0);
   for (const BlockId id : blocks->ids) import.publisher.lease_to_readers(id);
   // The gateway lets go first, so that a single reader finds itself the only holder.

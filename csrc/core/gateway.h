@@ -30,8 +30,8 @@ struct GatewaySpec {
   struct Import {
     std::uint32_t ring;
     std::vector<std::uint32_t> readers;
-    bool is_alarm;
-    SPEC_FIELDS(ring, readers, is_alarm)
+    bool may_be_late;  // Nobody waits for an alarm or for credit, so it can outlast its execution.
+    SPEC_FIELDS(ring, readers, may_be_late)
   };
 
   std::uint32_t process;
@@ -80,7 +80,7 @@ class Gateway {
   };
   struct Import {
     Publisher publisher;
-    bool is_alarm;
+    bool may_be_late;
   };
   struct Peer {
     enum class Expecting { kHeader, kBody, kBuffers };
@@ -122,7 +122,8 @@ class Gateway {
   std::vector<pollfd> polled_;
   std::uint32_t current_host_ = 0;
   // BACK-PRESSURE: a message's blocks stay leased here until its execution has retired, so a
-  // writer cannot fill other hosts any faster than it could fill its own.
+  // writer cannot fill other hosts any faster than it could fill its own. Items have credit for
+  // that.
   std::multimap<std::uint64_t, std::shared_ptr<RawMessage>> exported_;
   // Has an entry for each execution that has passed through, until it is known to have retired.
   std::map<std::uint64_t, std::int64_t> imported_bytes_;

@@ -32,6 +32,13 @@ class Doorbells {
   std::unordered_map<std::uint32_t, Descriptor> eventfds_;
 };
 
+struct PublisherSpec {
+  std::uint32_t ring;
+  // A process that reads the ring for several of its steps is listed once for each.
+  std::vector<std::uint32_t> readers;
+  SPEC_FIELDS(ring, readers)
+};
+
 class Publisher {
  public:
   Publisher(Region& region, const Doorbells& doorbells, std::uint32_t ring,
@@ -51,11 +58,11 @@ class Publisher {
 
   // The body of a spilled message is the id of the block that holds it.
   void publish(Slot::Envelope envelope, const void* body, std::size_t size) {
-    Slot& slot = ring_.next();
+    Slot& slot = ring_.free_slot();
     slot.envelope = envelope;
     slot.envelope.size = size;
     if (size) std::memcpy(slot.body, body, size);  // An empty body may be null.
-    ring_.publish();
+    ring_.publish(slot, readers_.size());
     for (const Doorbell& reader : readers_) reader.ring();
   }
 

@@ -3,6 +3,7 @@
 // A new file is all zeroes, and that is a valid initial state for everything in it.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <vector>
@@ -29,7 +30,8 @@ struct Shape {
   std::uint32_t processes, rings, ring_capacity;
   // The processes from this one on are replicas, which come and go.
   std::uint32_t first_replica = UINT32_MAX;
-  SPEC_FIELDS(processes, rings, ring_capacity, first_replica)
+  std::vector<std::uint32_t> stream_rings = {};  // Those that have an overflow, in order.
+  SPEC_FIELDS(processes, rings, ring_capacity, first_replica, stream_rings)
 };
 
 class Region {
@@ -47,12 +49,8 @@ class Region {
   }
   Ring ring(std::uint64_t index) const {
     auto* slots = reinterpret_cast<Slot*>(control_.data() + rings_offset());
-    return Ring(slots + index * shape_.ring_capacity, shape_.ring_capacity);
-  }
-  // For a ring that nobody uses, so that a new writer and reader can start at its beginning.
-  void empty_ring(std::uint64_t index) const {
-    Ring each = ring(index);
-    for (std::uint32_t i = 0; i < shape_.ring_capacity; ++i, each.pop()) each.next().stamp.store(0);
+    return Ring(slots + slots_before(index), shape_.ring_capacity,
+                std::ranges::binary_search(shape_.stream_rings, index));
   }
   const Shape& shape() const { return shape_; }
 
@@ -142,7 +140,15 @@ class Region {
     return round_up(marks_offset() + sizeof(std::uint64_t) * places(), kPageBytes);
   }
   std::uint64_t control_bytes() const {
-    return rings_offset() + sizeof(Slot) * shape_.rings * shape_.ring_capacity;
+    const std::uint64_t bytes = rings_offset() + sizeof(Slot) * slots_before(shape_.rings);
+    if (bytes <= Arena::kTableOffset) return bytes;
+    throw std::length_error(
+        "The graph has too many streaming stages for its window. Lower _max_inflight_executions.");
+  }
+  std::uint64_t slots_before(std::uint64_t ring) const {
+    const auto& streams = shape_.stream_rings;
+    const auto overflows = std::ranges::lower_bound(streams, ring) - streams.begin();
+    return (ring + overflows * Ring::kOverflowFactor) * shape_.ring_capacity;
   }
 
   Shape shape_;

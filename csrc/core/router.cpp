@@ -4,12 +4,6 @@
 
 namespace asyncdag {
 
-namespace {
-
-constexpr Nanos kNever = INT64_MAX;
-
-}  // namespace
-
 Router::Router(int file, int budget_file, Shape shape, RouterSpec spec, const Eventfds& eventfds)
     : spec_(std::move(spec)),
       region_(file, budget_file, shape),
@@ -23,6 +17,12 @@ Router::Router(int file, int budget_file, Shape shape, RouterSpec spec, const Ev
   for (const auto& each : spec_.alarm)
     alarm_.emplace_back(region_, doorbells_, each.ring, each.readers);
   counts_.bytes.resize(outputs_.size());
+  for (const std::uint32_t ring : spec_.credits) credits_.push_back(region_.ring(ring));
+  streams_.resize(inputs_.size());
+  for (const auto& [input, credit] : spec_.streams) {
+    streams_[input] = credit_outputs_.size();
+    credit_outputs_.emplace_back(region_, doorbells_, credit.ring, credit.readers);
+  }
 }
 
 Nanos Router::route() {
@@ -30,9 +30,13 @@ Nanos Router::route() {
   if (region_.run_limit() == 0) return kNever;
   for (auto& [id, replica] : replicas_) take_results(id, replica);
   take_inputs();
+  if (spec_.has_streams) take_credit();
   const std::uint64_t cancellations = region_.cancellations();
   if (std::exchange(cancellations_seen_, cancellations) != cancellations) drop_cancelled();
-  return dispatch();
+  tend_touched();
+  const Nanos due = dispatch();
+  tend_touched();
+  return due;
 }
 
 Router::Message Router::take(Ring& ring) {
@@ -44,6 +48,10 @@ void Router::take_inputs() {
   for (std::size_t input = 0; input < inputs_.size(); ++input) {
     while (inputs_[input].has_message()) {
       Message message = take(inputs_[input]);
+      if (spec_.has_streams) {
+        relay_input(input, std::move(message));
+        continue;
+      }
       Request& request = requests_[region_.place_of(message->envelope.execution)];
       request.execution = message->envelope.execution;
       request.inputs.resize(inputs_.size());
@@ -56,49 +64,64 @@ void Router::take_inputs() {
 }
 
 void Router::on_complete(Request& request) {
+  if (pass_on_failure(request)) return;
+  spec_.condition.empty() ? enqueue(request) : choose_branch(request);
+}
+
+// For a request that has all its inputs. Returns false if nothing has failed or been skipped.
+bool Router::pass_on_failure(Request& request) {
   for (const Message& input : request.inputs) {
-    if ((input->envelope.flags & (kFailure | kSkipped)) == kFailure) return fail(request, *input);
+    if (input->has_failed()) return fail(request, *input), true;
   }
-  const auto is_skipped = [&](std::uint32_t input) {
-    return request.inputs[input]->envelope.flags & kSkipped;
-  };
-  if (std::ranges::any_of(spec_.needed, is_skipped) || region_.is_cancelled(request.execution))
-    return fail(request, kSkipped);
-  if (!spec_.condition.empty()) return choose_branch(request);
+  const auto is_skipped = [&](std::uint32_t input) { return request.inputs[input]->is_skipped(); };
+  // If the condition itself was skipped, the cancellation may not have reached this host yet.
+  if (std::ranges::none_of(spec_.needed, is_skipped) && !region_.is_cancelled(request.execution) &&
+      (spec_.condition.empty() || !std::ranges::all_of(spec_.condition, is_skipped))) {
+    return false;
+  }
+  return publish_failure(request, kSkipped), true;
+}
+
+void Router::enqueue(Request& request) {
   request.retries_left = spec_.retries;
   request.queued_at = spec_.batch_wait || recorder_.is_on() ? now() : 0;
   balancer_.push(&request, request.queued_at);
 }
 
 void Router::choose_branch(Request& request) {
-  for (std::size_t branch = 0; branch < spec_.condition.size(); ++branch) {
-    if (request.inputs[spec_.condition[branch]]->envelope.flags & kSkipped) continue;
-    for (std::size_t output = 0; output < outputs_.size(); ++output) {
-      send_output(output, *request.inputs[spec_.outputs[output].branches[branch]],
-                  output + 1 == outputs_.size());
-    }
-    ++counts_.requests;
-    return forget(request);
+  const std::size_t branch = request.inputs[spec_.condition[0]]->is_skipped();
+  for (std::size_t output = 0; output < outputs_.size(); ++output) {
+    send_output(output, *request.inputs[spec_.outputs[output].branches[branch]],
+                output + 1 == outputs_.size());
   }
-  // The condition itself was skipped, by a cancellation that has not reached this host yet.
-  fail(request, kSkipped);
+  ++counts_.requests;
+  forget(request);
 }
 
 void Router::take_results(std::uint32_t id, Replica& replica) {
   // ROUTE-2: a replica may die between two outputs of one execution, so all go on or none does.
   while (std::ranges::all_of(replica.outputs, &Ring::has_message)) {
-    Request& request = *replica.held.extract(replica.outputs[0].next().envelope.execution).mapped();
-    const auto call = replica.unanswered.find(request.call);
-    if (--call->second == 0)
-      replica.unanswered.erase(call), balancer_.set_calls(id, replica.unanswered.size());
+    Request& request = requests_[region_.place_of(replica.outputs[0].next().envelope.execution)];
+    if (spec_.has_streams) {
+      relay_result(id, replica, request);
+      continue;
+    }
+    release(id, replica, request);
     forget(request);
     for (std::size_t output = 0; output < outputs_.size(); ++output) {
       const Message result = take(replica.outputs[output]);
-      const bool has_failed = (result->envelope.flags & (kFailure | kSkipped)) == kFailure;
-      if (has_failed && output == 0 && !alarm_.empty()) pass_on(*result, alarm_[0], false);
+      if (result->has_failed() && output == 0 && !alarm_.empty())
+        pass_on(*result, alarm_[0], false);
       send_output(output, *result, true);
     }
   }
+}
+
+void Router::release(std::uint32_t id, Replica& replica, Request& request) {
+  replica.held.erase(request.execution);
+  const auto call = replica.unanswered.find(request.call);
+  if (--call->second == 0)
+    replica.unanswered.erase(call), balancer_.set_calls(id, replica.unanswered.size());
 }
 
 void Router::drop_cancelled() {
@@ -106,6 +129,9 @@ void Router::drop_cancelled() {
     return region_.is_cancelled(waiting.request->execution) &&
            (fail(*waiting.request, kSkipped), true);
   });
+  for (Request& request : spec_.has_streams ? std::span(requests_) : std::span<Request>()) {
+    if (request.relay && region_.is_cancelled(request.execution)) touch(request);
+  }
   // The driver cannot ring these, since they joined after it did.
   for (const auto& [id, replica] : replicas_) replica.doorbells->of(id).ring();
 }
@@ -135,7 +161,9 @@ void Router::send_call(std::uint32_t id) {
   for (Request* request : batch_) {
     request->call = counts_.calls;
     replica.held[request->execution] = request;
+    if (request->relay) request->relay->replica = id, touch(*request);
     for (std::size_t input = 0; input < inputs_.size(); ++input) {
+      if (streams_[input]) continue;
       pass_on(*request->inputs[input], replica.inputs[input], request->retries_left == 0,
               request == batch_.back() ? kEndsBatch : 0);
     }
@@ -166,7 +194,14 @@ void Router::fail(Request& request, RawMessage& failure) {
 }
 
 void Router::fail(Request& request, MessageFlag reason) {
-  const Slot::Envelope envelope{request.execution, spec_.step, 0,
+  if (!request.relay) return publish_failure(request, reason);
+  request.relay->reason = reason == kSkipped ? reason : reason | kInStream;
+  request.relay->phase = Relay::Phase::kEnding;
+  touch(request);
+}
+
+void Router::publish_failure(Request& request, std::uint16_t reason) {
+  const Slot::Envelope envelope{request.execution, spec_.step, 0, 0,
                                 static_cast<std::uint16_t>(kFailure | reason)};
   if (reason != kSkipped && !alarm_.empty()) alarm_[0].publish(envelope, "", 0);
   for (Publisher& output : outputs_) output.publish(envelope, "", 0);
@@ -186,7 +221,11 @@ void Router::add(std::uint32_t id, int eventfd, std::uint32_t ring, std::uint32_
   Replica replica{std::make_unique<Doorbells>(region_, Eventfds{{id, eventfd}})};
   while (replica.inputs.size() < inputs_.size())
     replica.inputs.push_back({region_, *replica.doorbells, ring++, {id}});
+  if (spec_.makes_items)
+    replica.credit.emplace(region_, *replica.doorbells, ring++, std::vector{id});
   while (replica.outputs.size() < outputs_.size()) replica.outputs.push_back(region_.ring(ring++));
+  while (replica.credits.size() < spec_.streams.size())
+    replica.credits.push_back(region_.ring(ring++));
   replicas_.emplace(id, std::move(replica));
   balancer_.add(id, most_calls);
   bell_.ring();
@@ -215,7 +254,8 @@ void Router::drop(std::uint32_t id, bool has_died) {
   // ROUTE-4: nobody else knows of these executions, and they would never finish.
   for (auto held = replica.held.rbegin(); held != replica.held.rend(); ++held) {
     Request& request = *held->second;
-    if (request.retries_left == 0) {
+    if (request.relay) request.relay->replica.reset();
+    if (request.retries_left == 0 || (request.relay && !prepare_retry(request))) {
       fail(request, kReplicaDied);
     } else {
       --request.retries_left, ++counts_.retries;
@@ -229,7 +269,9 @@ void Router::drop(std::uint32_t id, bool has_died) {
 void Router::reclaim(std::uint32_t id, std::uint32_t ring) {
   const std::lock_guard lock(mutex_);
   region_.arena().release_all_in(region_.ledger_of(id));
-  for (std::size_t i = 0; i < inputs_.size() + outputs_.size(); ++i) region_.empty_ring(ring + i);
+  const std::size_t credits = spec_.makes_items + spec_.streams.size();
+  for (std::size_t i = 0; i < inputs_.size() + outputs_.size() + credits; ++i)
+    region_.ring(ring + i).empty();
   region_.status(id).has_left.store(true);
 }
 

@@ -108,7 +108,7 @@ void Outbox::publish(Encoded& encoded, std::uint64_t execution) {
         definition_bytes_sent_ += definition->pickled.size();
     }
   }
-  const Slot::Envelope envelope{execution, encoded.failed_step, 0, encoded.flags};
+  const Slot::Envelope envelope{execution, encoded.failed_step, encoded.credit, 0, encoded.flags};
   if (!encoded.body)
     return publisher_.publish(envelope, encoded.stream.data(), encoded.stream.size());
   const BlockId body = hand_over(encoded.body);

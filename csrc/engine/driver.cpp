@@ -6,26 +6,28 @@
 namespace asyncdag {
 
 Driver::Connection::Connection(std::shared_ptr<Memory> shared, const Eventfds& eventfds,
-                               const std::vector<OutboxSpec>& outboxes, const Rings& sink_rings,
-                               const Rings& alarm_rings)
+                               const ConnectionSpec& spec)
     : memory(std::move(shared)),
       doorbells(memory->region(), eventfds),
       bell(doorbells.of(memory->process())) {
-  for (const OutboxSpec& outbox : outboxes) inputs.emplace_back(*memory, doorbells, outbox);
-  for (const std::uint32_t ring : sink_rings) sinks.emplace_back(*memory, ring);
-  for (const std::uint32_t ring : alarm_rings) alarms.emplace_back(*memory, ring);
+  for (const OutboxSpec& outbox : spec.inputs) inputs.emplace_back(*memory, doorbells, outbox);
+  for (const std::uint32_t ring : spec.sinks) sinks.emplace_back(*memory, ring);
+  for (const std::uint32_t ring : spec.alarms) alarms.emplace_back(*memory, ring);
+  for (const auto& each : spec.credits) {
+    credits.emplace_back();
+    if (each) credits.back().emplace(memory->region(), doorbells, each->ring, each->readers);
+  }
 }
 
 Driver::Driver(DriverSpec spec, nb::object events)
     : spec_(std::move(spec)),
       events_(std::move(events)),
-      window_(2 * std::bit_ceil(spec_.window)) {}
+      window_(2 * std::bit_ceil(spec_.window)),
+      changed_(window_.size()) {}
 
 void Driver::connect(std::shared_ptr<Memory> memory, const Eventfds& eventfds,
-                     const std::vector<OutboxSpec>& outboxes, const Rings& sinks,
-                     const Rings& alarms) {
-  auto connection =
-      std::make_shared<Connection>(std::move(memory), eventfds, outboxes, sinks, alarms);
+                     const ConnectionSpec& spec) {
+  auto connection = std::make_shared<Connection>(std::move(memory), eventfds, spec);
   wanted_ = std::max(wanted_, retired_);
   connection->memory->region().oldest_execution().store(retired_);
   ++progress_;
@@ -47,6 +49,7 @@ void Driver::abandon(std::uint64_t first, nb::handle error) {
     if (entry.execution) entry.execution->abandoned_with_ = nb::borrow(error);
     failed_ += !std::exchange(entry.has_failed, true);
     finish(entry);
+    note_change(entry.index);
   }
   retire();
   wake();
@@ -81,10 +84,9 @@ bool Driver::takes_as_they_are(nb::tuple args, nb::dict kwargs) const {
   return fit;
 }
 
-nb::object Driver::new_execution(bool is_barrier_if_dropped, std::size_t input_bytes) {
+nb::object Driver::new_execution(Submission kind, std::size_t input_bytes) {
   nb::object handle = nb::inst_alloc(nb::type<Execution>());
-  std::construct_at(nb::inst_ptr<Execution>(handle), shared_from_this(), is_barrier_if_dropped,
-                    input_bytes);
+  std::construct_at(nb::inst_ptr<Execution>(handle), shared_from_this(), kind, input_bytes);
   nb::inst_mark_ready(handle);
   return handle;
 }
@@ -104,7 +106,7 @@ std::uint64_t Driver::admit(nb::handle handle, Nanos began) {
 }
 
 nb::object Driver::submit_in_vain() {
-  const nb::object handle = new_execution(false, 0);
+  const nb::object handle = new_execution(Submission::kPlain, 0);
   if (is_open() || (spec_.is_ordered ? submitted_ - retired_ : unfinished_) == spec_.window)
     return nb::int_(0);
   return admit(handle, now()), handle;
@@ -162,7 +164,7 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
     if (!is_huge || !outbox.prepare(messages[i], Priority::kOldest, kNewestExecution))
       return nb::int_(bytes);
   }
-  const nb::object handle = new_execution(kind == Submission::kBarrierIfDropped, bytes);
+  const nb::object handle = new_execution(kind, bytes);
 
   // Other threads may have run since the first look. From here to the last publish, none can.
   if (connection != connection_ || room() == 0) return nb::int_(0);
@@ -210,6 +212,8 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   if (is_finished(index)) return;
   InFlight& entry = in_flight(index);
   Execution* execution = entry.execution;
+  if (message.envelope.flags & kItem) return deliver_item(std::move(message), *sink, execution);
+  note_change(index);
   if (message.is_failure() && !(message.envelope.flags & kSkipped) &&
       !std::exchange(entry.has_failed, true)) {
     ++progress_;
@@ -229,11 +233,21 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
     if (connection_) connection_->last_result_time = time;
     if (recorder_.is_on()) recorder_.add({time, time + 1, index, 0, SpanKind::kResult});
   }
-  if (spec_.has_independent_outputs) ++progress_;
+  if (spec_.has_independent_outputs || (execution && execution->is_stream_)) ++progress_;
   if (!execution) return;
   if (message.envelope.flags & kHasRefs) holders_of_refs_[index] = execution;
   execution->messages_[*sink] = std::move(message);
   execution->is_complete_ = entry.missing == 0;
+}
+
+nb::object Driver::changed_since(std::uint64_t seen) const {
+  if (changes_ - seen > changed_.size()) return nb::none();
+  // Making the list may run the garbage collector, and so other threads.
+  std::vector<std::uint64_t> indexes;
+  for (; seen < changes_; ++seen) indexes.push_back(changed_[seen & (changed_.size() - 1)]);
+  nb::list list;
+  for (const std::uint64_t index : indexes) list.append(index);
+  return list;
 }
 
 void Driver::finish(InFlight& entry) {

@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "core/credit.h"
 #include "core/measures.h"
 #include "engine/channel.h"
 
@@ -28,8 +29,9 @@ struct DriverSpec {
   std::vector<std::uint32_t> outputs;  // For each output, its place among the sinks.
   std::uint32_t window;
   bool is_ordered, has_independent_outputs, stops_on_error;
+  std::vector<std::uint32_t> streams;  // The sinks whose value is the list of their items.
   SPEC_FIELDS(inputs, fewest_positional, too_many_positional, takes_other_keywords, sinks, outputs,
-              window, is_ordered, has_independent_outputs, stops_on_error)
+              window, is_ordered, has_independent_outputs, stops_on_error, streams)
 };
 
 enum class Submission {
@@ -37,19 +39,26 @@ enum class Submission {
   kBarrierIfDropped,
   // Nobody waits for it yet, so it takes only spare memory until want() says otherwise.
   kAhead,
+  // Its items are read one by one, and earn their credit only then.
+  kStream,
+};
+
+struct ConnectionSpec {
+  std::vector<OutboxSpec> inputs;
+  std::vector<std::uint32_t> sinks, alarms;
+  std::vector<std::optional<PublisherSpec>> credits;  // For each sink.
+  SPEC_FIELDS(inputs, sinks, alarms, credits)
 };
 
 class Execution;
 
 class Driver : public std::enable_shared_from_this<Driver> {
  public:
-  using Rings = std::vector<std::uint32_t>;
-
   // `events` is a DriverEvents (ray_asyncdag/driver/live/events.py).
   Driver(DriverSpec spec, nb::object events);
 
   void connect(std::shared_ptr<Memory> memory, const Eventfds& eventfds,
-               const std::vector<OutboxSpec>& outboxes, const Rings& sinks, const Rings& alarms);
+               const ConnectionSpec& spec);
   // These three are for the Lifecycle (ray_asyncdag/driver/live/lifecycle.py) alone to call.
   // Lets no further step start, and wakes every process.
   void halt();
@@ -80,6 +89,10 @@ class Driver : public std::enable_shared_from_this<Driver> {
 
   // Changes whenever an output settles, room opens or the connection changes.
   std::uint64_t progress() const { return progress_; }
+  // The executions that have had news since changes() was `seen`, or None if any may have.
+  nb::object changed_since(std::uint64_t seen) const;
+  std::uint64_t changes() const { return changes_; }
+  std::uint64_t items() const { return items_; }
   // The next execution's index is at least this. An unordered graph leaves some indexes out.
   std::uint64_t submitted() const { return submitted_; }
   std::uint64_t executions() const { return executions_; }
@@ -124,13 +137,13 @@ class Driver : public std::enable_shared_from_this<Driver> {
   friend class Execution;
 
   struct Connection {
-    Connection(std::shared_ptr<Memory> memory, const Eventfds&,
-               const std::vector<OutboxSpec>& outboxes, const Rings& sinks, const Rings& alarms);
+    Connection(std::shared_ptr<Memory> memory, const Eventfds&, const ConnectionSpec&);
     std::shared_ptr<Memory> memory;
     Doorbells doorbells;
     Doorbell bell;
     std::vector<Outbox> inputs;
     std::vector<Inbox> sinks, alarms;
+    std::vector<std::optional<Publisher>> credits;
     std::uint32_t drained_at = 0;
     Nanos first_submit_time = 0, last_result_time = 0;
   };
@@ -144,7 +157,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
 
   InFlight& in_flight(std::uint64_t index) { return window_[index & (window_.size() - 1)]; }
   bool takes_as_they_are(nb::tuple args, nb::dict kwargs) const;
-  nb::object new_execution(bool is_barrier_if_dropped, std::size_t input_bytes);
+  nb::object new_execution(Submission kind, std::size_t input_bytes);
   std::uint64_t admit(nb::handle execution, Nanos began);
   std::uint64_t next_index();
   void finish(InFlight& entry);
@@ -152,6 +165,8 @@ class Driver : public std::enable_shared_from_this<Driver> {
   void show_oldest();
   void take_everything();
   void deliver(Received message, std::optional<std::size_t> sink);
+  void deliver_item(Received message, std::size_t sink, Execution* execution);
+  void note_change(std::uint64_t index) { changed_[changes_++ & (changed_.size() - 1)] = index; }
   void retire();
   template <typename Done>
   bool wait(Done done, std::optional<double> timeout);
@@ -161,7 +176,8 @@ class Driver : public std::enable_shared_from_this<Driver> {
   std::shared_ptr<Connection> connection_;
   std::vector<InFlight> window_;
   std::uint64_t submitted_ = 0, retired_ = 0, fetched_ = 0, barrier_ = 0, progress_ = 0;
-  std::uint64_t wanted_ = 0;
+  std::vector<std::uint64_t> changed_;  // A circle.
+  std::uint64_t wanted_ = 0, changes_ = 0, items_ = 0;
   std::uint64_t executions_ = 0, unfinished_ = 0, failed_ = 0, cancelled_ = 0;
   int pauses_ = 0;
   Histogram latencies_;
@@ -195,7 +211,7 @@ class Execution {
   // In place of an output's position, this stands for the list of them all.
   static constexpr int kAllOutputs = -1;
 
-  Execution(std::shared_ptr<Driver> driver, bool is_barrier_if_dropped, std::size_t input_bytes);
+  Execution(std::shared_ptr<Driver> driver, Submission kind, std::size_t input_bytes);
   Execution(const Execution&) = delete;
   ~Execution();
 
@@ -220,6 +236,18 @@ class Execution {
 
   // For an output that is done. No value means that it failed.
   nb::object value(int output) const;
+  // These are for Submission::kStream. With several outputs, an item is the list of theirs.
+  // Whether there is an item, or none will come. Drains first if need be.
+  bool has_item_or_end();
+  // No value means the end, a failure or a timeout.
+  nb::object next_item(int output, std::optional<double> timeout);
+  // No value may also mean that the coroutine has to suspend.
+  nb::object next_item_within_turn(int output);
+  bool has_run_out() const { return !has_item() && has_ended(); }
+  bool has_had_items() const { return !items_.empty(); }
+  // Like cancel(), but also drops the items, and ends what still runs after a failure.
+  void close(nb::handle error);
+
   // The exception that abandoned it, the description of a method's exception, or None.
   nb::object failure(int output);
 
@@ -231,18 +259,27 @@ class Execution {
   // For kAllOutputs, the first output that has no value, or else the last.
   int deciding(int output) const;
   void report_if_unseen(const Received& message);
+  template <typename Done>
+  bool linger_until(Done done);
+  nb::object value_of(int output) const;
+  void mark_cancelled(nb::handle error);
+  bool has_item() const;
+  bool has_ended() const;
+  nb::object take_item(int output);
+  void return_credit(std::size_t sink);
 
   std::shared_ptr<Driver> driver_;
   std::optional<std::uint64_t> index_;
   std::size_t input_bytes_;
   std::vector<std::optional<Received>> messages_;
+  std::vector<Intake<Received>> items_;  // By sink, from the first item on.
   std::unique_ptr<Received> first_failure_;
   nb::object abandoned_with_;
   std::vector<nb::object> kept_refs_;
   std::vector<std::uint32_t> failed_steps_seen_;
   std::size_t outputs_given_up_ = 0;
   bool is_complete_ = false, is_cancelled_ = false;
-  bool is_barrier_if_dropped_;
+  bool is_barrier_if_dropped_, is_stream_;
 };
 
 }  // namespace asyncdag

@@ -1,8 +1,9 @@
-// How a thread of the driver blocks. Shared by driver.cpp and execution.cpp.
+// How a thread of the driver blocks.
 #pragma once
 
 #include "core/waiter.h"
 #include "engine/driver.h"
+#include "engine/turn.h"
 
 namespace asyncdag {
 
@@ -43,6 +44,21 @@ bool Driver::wait(Done done, std::optional<double> timeout) {
     drain();
   }
   if (has_slept) waiter.slept(now() - began);
+  return true;
+}
+
+// `done` drains, and is true once the graph has ended.
+template <typename Done>
+bool Execution::linger_until(Done done) {
+  Turn& turn = Turn::of_this_thread();
+  turn.note_await();
+  const Nanos began = now();
+  if (turn.is_over(began)) return false;
+  while (!done()) {
+    const std::shared_ptr<Driver::Connection> connection = driver_->connection_;
+    const std::uint32_t seen = connection->drained_at;
+    if (!turn.linger_for_one([&] { return connection->bell.count() != seen; }, began)) return false;
+  }
   return true;
 }
 

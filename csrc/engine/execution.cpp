@@ -1,6 +1,5 @@
 #include "engine/driver.h"
 #include "engine/driver_wait.h"
-#include "engine/turn.h"
 
 namespace asyncdag {
 
@@ -25,15 +24,17 @@ class Timed {
 
 nb::handle Execution::no_value;
 
-Execution::Execution(std::shared_ptr<Driver> driver, bool is_barrier_if_dropped,
-                     std::size_t input_bytes)
+Execution::Execution(std::shared_ptr<Driver> driver, Submission kind, std::size_t input_bytes)
     : driver_(std::move(driver)),
       input_bytes_(input_bytes),
       messages_(driver_->spec_.sinks),
-      is_barrier_if_dropped_(is_barrier_if_dropped) {}
+      is_barrier_if_dropped_(kind == Submission::kBarrierIfDropped),
+      is_stream_(kind == Submission::kStream) {}
 
 Execution::~Execution() {
   if (!index_) return;
+  // Nobody could give its producers credit any more.
+  if (is_stream_) close(nb::none());
   if (!driver_->is_finished(*index_)) {
     driver_->in_flight(*index_).execution = nullptr;
     if (is_barrier_if_dropped_) driver_->barrier_ = std::max(driver_->barrier_, *index_ + 1);
@@ -104,16 +105,7 @@ nb::object Execution::get(int output, std::optional<double> timeout) {
 }
 
 bool Execution::is_done_within_turn(int output) {
-  Turn& turn = Turn::of_this_thread();
-  turn.note_await();
-  const Nanos began = now();
-  if (turn.is_over(began)) return false;
-  while (!is_done(output)) {
-    const std::shared_ptr<Driver::Connection> connection = driver_->connection_;
-    const std::uint32_t seen = connection->drained_at;
-    if (!turn.linger_for_one([&] { return connection->bell.count() != seen; }, began)) return false;
-  }
-  return true;
+  return linger_until([&] { return is_done(output); });
 }
 
 nb::object Execution::take_within_turn(int output) {
@@ -122,6 +114,10 @@ nb::object Execution::take_within_turn(int output) {
 
 bool Execution::cancel(nb::handle error) {
   if (driver_->spec_.is_ordered || is_done(kAllOutputs) || !driver_->is_open()) return false;
+  return mark_cancelled(error), true;
+}
+
+void Execution::mark_cancelled(nb::handle error) {
   abandoned_with_ = nb::borrow(error);
   is_barrier_if_dropped_ = false, is_cancelled_ = true;
   Driver::InFlight& entry = driver_->in_flight(index());
@@ -129,7 +125,7 @@ bool Execution::cancel(nb::handle error) {
   ++driver_->cancelled_, ++driver_->progress_;
   driver_->connection_->memory->region().add_mark(Region::cancelled_mark(index()));
   driver_->connection_->doorbells.ring_all();
-  return true;
+  driver_->note_change(index());
 }
 
 bool Execution::give_up_output() {
@@ -143,10 +139,10 @@ nb::object Execution::value(int output) const {
   const Received* message = message_for(deciding(output));
   if (!message || message->is_failure()) return nb::borrow(no_value);
   const Timed timed(driver_->recorder_, SpanKind::kDecode, index());
-  if (output != kAllOutputs) return decode(*message);
+  if (output != kAllOutputs) return value_of(output);
   nb::list values;
   for (std::size_t each = 0; each < driver_->spec_.outputs.size(); ++each)
-    values.append(decode(*message_for(each)));
+    values.append(value_of(each));
   return values;
 }
 

@@ -8,7 +8,7 @@ void Program::choose(std::size_t step, Frame& frame) {
   if (call_.outputs.size() != 1) call_.outputs.clear(), call_.outputs.emplace_back(step, frame);
   StepOutput& output = call_.outputs[0];
   output.step_index = step, output.execution = frame.execution, output.frame = &frame;
-  output.needs_call = true;
+  output.needs_call = true, output.item.reset();
 }
 
 // Each ring is in execution order here, so a step takes its messages only when it needs them.
@@ -31,19 +31,24 @@ void Program::move_on() {
   only_frame_.execution = ++next_execution_;
 }
 
-bool Program::pick_ready() {
+void Program::take_messages() {
   for (std::size_t inbox = 0; inbox < inboxes_.size(); ++inbox) {
-    while (inboxes_[inbox].has_message()) {
+    while (inbox_targets_[inbox] && inboxes_[inbox].has_message()) {
       Received message = inboxes_[inbox].take();
       Frame& frame = frame_of(message.envelope.execution);
       frame.messages[inbox] = std::move(message);
-      on_filled(frame, inbox_targets_[inbox]);
+      on_filled(frame, *inbox_targets_[inbox]);
     }
   }
+  for (const std::size_t step : streaming_steps_) take_stream_messages(step);
   const std::uint64_t cancellations = memory_->region().cancellations();
-  if (std::exchange(cancellations_seen_, cancellations) != cancellations && handed_over_)
-    call(events_.attr("cancel_calls"));
+  if (std::exchange(cancellations_seen_, cancellations) == cancellations) return;
+  has_calls_to_cancel_ = true;
+  tend_all();
+}
 
+bool Program::pick_ready() {
+  if (!streaming_steps_.empty() && pick_turn()) return true;
   if (whole_batches_) {
     --whole_batches_;
     call_.outputs.clear();
@@ -69,12 +74,19 @@ Frame& Program::frame_of(std::uint64_t execution) {
   frame->execution = execution;
   frame->missing = only_frame_.missing;
   frame->steps_left = steps_.size();
+  for (const std::size_t step : streaming_steps_) {
+    if (frame->missing[step] == 0) begin_items(*frame, step);
+  }
   return *frame;
 }
 
 void Program::on_filled(Frame& frame, std::uint32_t target) {
   for (const std::size_t step : readers_[target]) {
     if (--frame.missing[step] > 0) continue;
+    if (steps_[step].streams && steps_[step].streams->is_per_item) {
+      begin_items(frame, step);
+      continue;
+    }
     ++steps_[step].unfinished;
     if (steps_[step].is_batched) {
       batched_.push_back(&frame);
@@ -102,6 +114,7 @@ void Program::on_sent(const StepOutput& output) {
     return;
   }
   Frame& frame = *output.frame;
+  if (output.item) return ++flow_of(output)->sent, tend(frame, output.step_index);
   --step.unfinished;
   for (const StepSpec::Result& where : step.results) {
     if (where.target) on_filled(frame, *where.target);
@@ -111,6 +124,7 @@ void Program::on_sent(const StepOutput& output) {
   const auto entry = frames_.find(frame.execution);
   std::unique_ptr<Frame> finished = std::move(entry.value());
   frames_.erase_fast(entry);
+  if (!frame.flows.empty()) reset_flows(frame);
   for (std::size_t index = constants_; index < frame.registers.size(); ++index)
     frame.registers[index] = {};
   for (std::optional<Received>& message : frame.messages) message.reset();

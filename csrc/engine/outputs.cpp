@@ -61,7 +61,7 @@ void Program::pack(StepOutput& output, nb::object result) {
       if (*where.truth) is_true = static_cast<bool>(nb::bool_(value));
       store(output, where, is_true == *where.truth ? Register{nb::none()} : skipped());
     }
-    if (step.leaf_outbox) store(output, {.outbox = step.leaf_outbox}, {nb::none()});
+    if (step.leaf_outbox && !output.item) store(output, {.outbox = step.leaf_outbox}, {nb::none()});
   } catch (nb::python_error& error) {
     fail(output, error.value());
   }
@@ -91,11 +91,18 @@ void Program::fail(StepOutput& output, nb::handle error) {
   const Step& step = step_of(output);
   output.outgoing.clear();
   output.needs_call = false;
-  if (is_cancelled(output.execution) && !PyErr_GivenExceptionMatches(error.ptr(), PyExc_SystemExit))
-    return skip(output);
-  const Register failure{call(events_.attr("describe"), nb::int_(step.id), error), kFailure,
+  Flow* flow = flow_of(output);
+  if (!PyErr_GivenExceptionMatches(error.ptr(), PyExc_SystemExit)) {
+    if (is_cancelled(output.execution)) return skip(output);
+    if (output.item && *output.item >= flow->cut) return;
+  }
+  const Register failure{call(events_.attr("describe"), nb::int_(step.id), error),
+                         static_cast<std::uint16_t>(flow ? kFailure | kInStream : kFailure),
                          step.id};
   if (is_over(output.execution)) return;
+  // The failure ends the stream, after the items before it.
+  if (output.item && *output.item < flow->cut) flow->cut = *output.item, flow->failure = failure;
+  if (flow) return output.item ? void() : pass_on(output, failure);
   if (stops_on_error_) memory_->region().limit_runs(output.execution);
   // The alarm lets the driver fail the execution without waiting for its slow branches. One for
   // each execution is all that its ring has room for.
@@ -117,7 +124,7 @@ void Program::fail(StepOutput& output, nb::handle error) {
 void Program::pass_on(StepOutput& output, Register failure) {
   output.needs_call = false;
   for (const StepSpec::Result& where : step_of(output).results) store(output, where, failure);
-  store(output, {.outbox = step_of(output).leaf_outbox}, failure);
+  if (!output.item) store(output, {.outbox = step_of(output).leaf_outbox}, failure);
 }
 
 void Program::skip(StepOutput& output) {
@@ -162,8 +169,7 @@ void Program::capture(StepOutput& output) {
 
 // Fails the step if waiting cannot help.
 bool Program::has_given_up(StepOutput& output) {
-  std::int64_t needed = 0;
-  for (const StepOutput::Outgoing& outgoing : output.outgoing) needed += outgoing.encoded.size();
+  const std::int64_t needed = output.size();
   if (needed <= memory_->arena().limit()) {
     if (is_cancelled(output.execution)) return output.outgoing.clear(), skip(output), true;
     if (output.execution > memory_->region().oldest_execution().load()) return false;
@@ -178,6 +184,9 @@ bool Program::has_given_up(StepOutput& output) {
 }
 
 bool Program::send(StepOutput& output) {
+  Flow* flow = output.item ? flow_of(output) : nullptr;
+  if (flow && (*output.item >= flow->cut || is_cancelled(output.execution)))
+    output.outgoing.clear();
   bool has_failed = false;
   try {
     if (!prepare(output) && !(has_failed = has_given_up(output))) return false;
@@ -185,6 +194,12 @@ bool Program::send(StepOutput& output) {
     fail(output, error.value()), has_failed = true;
   }
   if (has_failed && !prepare(output)) return false;
+  if (flow && has_failed) output.outgoing.clear();
+  if (flow && !output.outgoing.empty()) {
+    const int cost = cost_of_item(output.size(), memory_->arena().limit());
+    for (auto& [outbox, encoded] : output.outgoing) encoded.flags |= kItem, encoded.credit = cost;
+    flow->credit.spend(cost);
+  }
   for (auto& [outbox, encoded] : output.outgoing) {
     if (encoded.refs) {
       const nb::int_ execution(output.execution), edge(outbox->edge());
@@ -198,18 +213,25 @@ bool Program::send(StepOutput& output) {
 }
 
 bool Program::may_send(const StepOutput& output) {
-  return !is_over(output.execution) &&
-         (!is_ordered_ || output.execution == step_of(output).next_to_send);
+  if (is_over(output.execution)) return false;
+  if (is_ordered_) return output.execution == step_of(output).next_to_send;
+  const Flow* flow = flow_of(output);
+  // STREAM-2: the execution must not finish while items are still on their way here.
+  return !flow || (output.item ? *output.item == flow->sent : flow->have_inputs_ended());
 }
 
 void Program::send_or_park(Call& call) {
-  for (StepOutput& output : call.outputs) {
-    const bool is_its_turn = may_send(output);
-    if (is_its_turn && send(output)) continue;
-    if (!is_its_turn) on_handed_over(output);
-    const Job job(output.execution, output.step_index);
-    parked_.emplace(job, std::move(output));
-  }
+  for (StepOutput& output : call.outputs) send_or_park(output);
+}
+
+void Program::send_or_park(StepOutput& output) {
+  const bool is_its_turn = may_send(output);
+  if (is_its_turn && send(output)) return;
+  if (!is_its_turn) on_handed_over(output);
+  if (Flow* flow = flow_of(output); flow && !output.item)
+    flow->cut = 0, tend(*output.frame, output.step_index);
+  const Position position(output.execution, output.step_index, output.item.value_or(UINT64_MAX));
+  parked_.emplace(position, std::move(output));
 }
 
 bool Program::flush() {
@@ -221,9 +243,9 @@ bool Program::flush() {
     }
     // Sending may run Python, and other threads may then park or flush too.
     auto entry = parked_.extract(each);
-    const Job job = entry.key();
+    const Position position = entry.key();
     if (!send(entry.mapped())) parked_.insert(std::move(entry)), has_memory = false;
-    each = parked_.upper_bound(job);
+    each = parked_.upper_bound(position);
   }
   return has_memory;
 }

@@ -17,6 +17,7 @@ Program::Program(std::shared_ptr<Memory> memory, const Eventfds& eventfds, Progr
       events_(std::move(events)),
       deferred_types_(std::move(spec.deferred_types)),
       pending_types_(std::move(spec.pending_types)),
+      generator_type_(std::move(spec.generator_type)),
       is_ordered_(spec.is_ordered),
       stops_on_error_(spec.stops_on_error),
       constants_(spec.constants.size()),
@@ -24,6 +25,7 @@ Program::Program(std::shared_ptr<Memory> memory, const Eventfds& eventfds, Progr
       next_execution_(first_execution),
       inbox_targets_(spec.inboxes.size()),
       readers_(spec.registers),
+      finished_(memory_->region().places()),
       alarmed_(memory_->region().places()) {
   if (nb::object listener = events_.attr("span_listener"); !listener.is_none())
     span_listener_ = listener;
@@ -35,9 +37,10 @@ Program::Program(std::shared_ptr<Memory> memory, const Eventfds& eventfds, Progr
   only_frame_.messages.resize(inboxes_.size());
   for (StepSpec& each : spec.steps) {
     for (const auto& receive : each.receives) inbox_targets_[receive.inbox] = receive.target;
-    for (const std::uint32_t read : each.reads) readers_[read].push_back(steps_.size());
     only_frame_.missing.push_back(each.reads.size());
+    for (const std::uint32_t read : each.reads) readers_[read].push_back(steps_.size());
     Step& step = steps_.emplace_back(Step{std::move(each)});
+    if (step.streams) add_flow(step);
     step.next_to_send = first_execution;
     step.is_read_here = std::ranges::any_of(
         step.results, [](const auto& where) { return where.target.has_value(); });
@@ -51,8 +54,10 @@ Program::Program(std::shared_ptr<Memory> memory, const Eventfds& eventfds, Progr
 Program::State Program::advance() {
   HeldLock held;
   for (;;) {
-    if (is_over()) return State::kOver;
+    if (is_over()) return close_generators(), State::kOver;
+    if (!is_ordered_) take_messages();
     const bool has_memory = parked_.empty() || flush();
+    if (has_calls_to_cancel_ || !waiters_.empty()) call_waiters();
     if (!(is_ordered_ ? pick_in_order() : pick_ready())) {
       if (!has_memory) return State::kShortOfMemory;
       return is_ordered_ && methods_elsewhere_ ? State::kSuspended : State::kStuck;
@@ -62,7 +67,7 @@ Program::State Program::advance() {
     make_call(held);
     // Not before the result is copied, because a plain call could change what was returned.
     if (!step.leaves_lock_held) held.reset();
-    if (is_over()) return State::kOver;
+    if (is_over()) return close_generators(), State::kOver;
     send_or_park(call_);
     freed_later_.clear();
     mark(SpanKind::kSend);

@@ -16,7 +16,8 @@ void serve_on_thread(const std::vector<std::shared_ptr<Program>>& programs) {
       if (program.take_interrupt()) return;
       const Program::State state = program.advance();
       if (state == Program::State::kOver) return;
-      if (state == Program::State::kShortOfMemory) timeout = kMemoryRetry;
+      if (state == Program::State::kShortOfMemory) timeout = std::min(timeout, kMemoryRetry);
+      if (program.due() != kNever) timeout = std::clamp<Nanos>(program.due() - now(), 0, timeout);
       any_ran |= state == Program::State::kRan;
     }
     if (!any_ran) without_gil([&] { wait_for_ring(watched, timeout); });

@@ -19,6 +19,8 @@ Value read_spec(nb::handle from) {
       field = read_spec<Field>(from[*name++]);
     };
     std::apply([&](auto&... fields) { (read(fields), ...); }, value.fields());
+  } else if constexpr (requires { value.emplace().fields(); }) {
+    if (!from.is_none()) value = read_spec<typename Value::value_type>(from);
   } else if constexpr (requires { value.emplace_back(); }) {
     for (nb::handle item : from) value.push_back(read_spec<typename Value::value_type>(item));
   } else {

@@ -22,6 +22,25 @@ def class_name(handle: Handle) -> str:
     return str(private(handle, "_ray_actor_creation_function_descriptor.class_name"))
 
 
+def is_generator(handle: Handle, method: str) -> bool:
+    return bool(private(handle, "_ray_method_is_generator").get(method))
+
+
+def options_of(handle: Handle, method: str) -> dict[str, Any]:
+    """What `@ray.remote` and `@ray.method` have set, under the names that `.options()` takes."""
+    retries = private(handle, "_ray_method_max_task_retries").get(method)
+    return dict(
+        num_returns=private(handle, "_ray_method_num_returns").get(method),
+        max_task_retries=private(handle, "_ray_max_task_retries") if retries is None else retries,
+        retry_exceptions=private(handle, "_ray_method_retry_exceptions").get(method),
+    )
+
+
+def signature_of(handle: Handle, method: str) -> inspect.Signature:
+    parameters = private(handle, "_ray_method_signatures")[method]
+    return inspect.Signature([each for each in parameters if each.name != "_ray_trace_ctx"])
+
+
 def own_actor_id() -> str | None:
     own = global_worker().actor_id
     return None if own.is_nil() else str(own.hex())
@@ -52,6 +71,7 @@ def is_dead(handle: Handle) -> bool:
 def parts_of(method: Any) -> tuple[Handle, str, Any] | None:
     """The actor, the name and `num_returns` of `actor.method`, with or without `.options()`."""
     options = {}
+    method = getattr(method, "rays_method", method)
     if type(method).__name__ == "_ActorMethodOptionsWrapper":
         method, options = method._actor_method, method._options
     elif type(method).__name__ == "FuncWrapper":  # Older versions of Ray use a closure.

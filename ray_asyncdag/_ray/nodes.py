@@ -89,6 +89,20 @@ def routed_node(router: Router, name: str, args: Any, kwargs: Any, num_returns: 
     return tuple(make(name, (call, index), {}, {}, place) for index in range(num_returns))
 
 
+class IterateNode(DAGNode):
+    """Stands for one async iterator over the items of its only argument."""
+
+    def __init__(self, stream: DAGNode) -> None:
+        super().__init__((stream,), {}, {}, {})
+
+
+def is_generator_call(node: Any) -> bool:
+    if router := router_of(node):
+        return bool(router.stage and router.stage.generates)
+    is_one = node.num_returns == 1
+    return is_one and actors.is_generator(actor_of(node), node.get_method_name())
+
+
 def router_of(node: DAGNode) -> Router | None:
     return actor_of(node) if isinstance(node, _RoutedNode) else None
 

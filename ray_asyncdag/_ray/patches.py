@@ -54,6 +54,7 @@ def apply(
     patches: list[tuple[object, str, Callable[[Function], Function]]] = [
         (ray.dag.DAGNode, "experimental_compile", lambda _: compile_graph),
         (ray.dag.DAGNode, "with_tensor_transport", lambda _: compiled_graph.with_tensor_transport),
+        (ray.actor.ActorMethod, "_bind", _taking_generators),
         (ray, "wait", extend_wait),
         (ray, "kill", wrap_kill),
         (ray.actor.ActorHandle, "_actor_method_call", wrap_plain_call),
@@ -67,6 +68,12 @@ def apply(
         setattr(owner, name, wrap(original))
 
 
+def extend(name: str, wrap: Callable[[Function], Function]) -> None:
+    """Wraps one of Ray's functions for good, so that `revert` leaves the wrapper in place."""
+    setattr(ray, name, wrap(getattr(ray, name)))
+    _originals[:] = [(o, n, wrap(f) if (o, n) == (ray, name) else f) for o, n, f in _originals]
+
+
 def revert() -> None:
     while _originals:
         setattr(*_originals.pop())
@@ -78,6 +85,18 @@ def run_displaced_setup_hook() -> None:
         run = private(ray, "_private.runtime_env.setup_hook.load_and_execute_setup_hook")
         if error := run(key):
             raise RuntimeError(error)
+
+
+def _taking_generators(bind: Function) -> Function:
+    """Ray compares `num_returns` with 1, and that of a generator is the text "streaming"."""
+
+    @functools.wraps(bind)
+    def bind_one(method: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(options.get("num_returns") or private(method, "_num_returns"), str):
+            options["num_returns"] = 1
+        return bind(method, *args, **options)
+
+    return bind_one
 
 
 def _with_our_hook(runtime_env: Any, inherited: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ray_asyncdag import _native
 from ray_asyncdag.actor import profilers
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.actor.lowering import lower
+from ray_asyncdag.actor.methods import method_of
 from ray_asyncdag.actor.session import ActorSession, sessions
 from ray_asyncdag.codec import hooks
 from ray_asyncdag.compiler.plan import Step
@@ -51,7 +52,7 @@ def join(instance: object, request: JoinRequest, plan: ActorPlan) -> dict[int, A
         def function_for(step: Step) -> Callable[..., Any]:
             if step.action is not None and steps is not None:
                 return steps.function_for(step)
-            return executor().method(instance, step.method, plan.is_ordered)
+            return method_of(instance, step, plan.is_ordered)
 
         spec = lower(plan, function_for, request.stops_on_error, executor().pending_types)
         session = sessions[request.session_id] = ActorSession(request, plan, spec, groups)

@@ -1,5 +1,6 @@
 """The slow paths that a native program calls back into."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag.actor import profilers
 from ray_asyncdag.actor.finishers import Finishers
+from ray_asyncdag.actor.iterators import ItemIterator
 from ray_asyncdag.actor.tensors import in_transit
 from ray_asyncdag.base.batches import rows_of
 from ray_asyncdag.codec import loans
@@ -32,8 +34,9 @@ class ProgramEvents:
         self._control = control
         self.crash_reason = ""
         self.span_listener = profilers.span_listener(this_actor.instance(), plan.steps)
-        self.finishers = Finishers(plan.is_ordered, on_quiet, self.crash)
+        self.finishers = Finishers(plan, on_quiet, self.crash)
         self.finish, self.cancel_calls = self.finishers.add, self.finishers.cancel_calls
+        self.iterate = functools.partial(ItemIterator, self.finishers)
         self._held_refs: list[HeldRefs] = []
         self._refs_lock = threading.Lock()
 

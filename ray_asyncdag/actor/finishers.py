@@ -1,4 +1,4 @@
-"""Ends the calls that a program hands over: coroutines, threaded calls and deferred results."""
+"""Ends the calls that a program hands over: to tasks, to threads, or as deferred results."""
 
 import asyncio
 import concurrent.futures
@@ -9,11 +9,11 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ray_asyncdag._native import MEMORY_RETRY_SECONDS, Call, Program
+from ray_asyncdag._native import MEMORY_RETRY_SECONDS, Call, Program, is_turn_over, start_turn
 from ray_asyncdag.actor.deferral import Deferred
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.actor.executors.loop import LoopExecutor
-from ray_asyncdag.actor.executors.thread import ThreadedCall
+from ray_asyncdag.actor.executors.pending import Items, ThreadedCall
 from ray_asyncdag.actor.threads import Threads
 from ray_asyncdag.base.background import (
     BackgroundLoop,
@@ -23,6 +23,7 @@ from ray_asyncdag.base.background import (
     running_loop,
     supervisor,
 )
+from ray_asyncdag.protocol.actor_plan import ActorPlan
 
 DEFERRED_TYPES = (Deferred, concurrent.futures.Future)
 
@@ -34,14 +35,18 @@ _coroutine_runner = BackgroundLoop("ray_asyncdag-deferred")
 
 class Finishers:
     def __init__(
-        self, is_ordered: bool, on_quiet: Callable[[], None], on_crash: Callable[[str], None]
+        self, plan: ActorPlan, on_quiet: Callable[[], None], on_crash: Callable[[str], None]
     ) -> None:
         self.program: Program | None = None
-        self._is_ordered, self._on_quiet, self._on_crash = is_ordered, on_quiet, on_crash
+        self._is_ordered, self._on_quiet, self._on_crash = plan.is_ordered, on_quiet, on_crash
+        # These take no slot, since they may be waiting for a generator that needs one.
+        self._iterating = {s.id for s in plan.steps if s.streaming and s.streaming.iterates}
         self._threads: dict[object, Threads] = {}
         # The user's code that teardown waits for.
         self._running: set[Call] = set()
         self._cancellable: dict[Call, asyncio.Task[Any]] = {}
+        # Teardown cannot wait for these, since no more items or credit will come.
+        self._streaming: set[Call] = set()
         self._tasks = Tasks()
         self._closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._closed.set_running_or_notify_cancel()
@@ -55,11 +60,16 @@ class Finishers:
     def add(self, step: int, call: Call, result: Any) -> None:
         """Called where the method ran."""
         if inspect.iscoroutine(result):
-            self._tasks.start(self._await_method(call, result))
+            self._tasks.start(self._await_method(step, call, result))
         elif isinstance(result, ThreadedCall):
-            job = functools.partial(self._run, call, result.work, result.slots)
+            job = functools.partial(self._run, call, result.work, result.limit.slots)
             context = contextvars.copy_context()
-            self._threads_for("methods", result.concurrency).put(lambda: context.run(job))
+            self._threads_for("methods", result.limit.count).put(lambda: context.run(job))
+        elif isinstance(result, Items):
+            if result.limit is None:
+                self._tasks.start(self._await_items(step, call, result.generator))
+            else:
+                self._queue_items(call, result, contextvars.copy_context())
         elif isinstance(result, concurrent.futures.Future):
             # Whoever settles it may be on a thread that must not be held up, such as one of Ray's.
             threads, job = (
@@ -78,8 +88,12 @@ class Finishers:
     def cancel_calls(self) -> None:
         for call, task in list(self._cancellable.items()):
             if (program := self.program) and program.is_cancelled(call):
-                self._cancellable.pop(call, None)
-                call_on(task.get_loop(), task.cancel)
+                call_on(task.get_loop(), self._cancel, call)
+
+    def _cancel(self, call: Call) -> None:
+        """Only once, so that a `finally` block can await."""
+        if task := self._cancellable.pop(call, None):
+            task.cancel()
 
     def close(self) -> None:
         """Drops the work that has not begun."""
@@ -92,6 +106,9 @@ class Finishers:
         self._on_crash = lambda _: None
         for threads in list(self._threads.values()):
             threads.close()
+        for call, task in list(self._cancellable.items()):
+            if call in self._streaming:
+                call_on(task.get_loop(), self._cancel, call)
 
     def _threads_for(self, purpose: object, most: int = _MOST_THREADS) -> Threads:
         if purpose not in self._threads:
@@ -113,28 +130,83 @@ class Finishers:
             self._end(call, True, error)
         finally:
             self._running.discard(call)
+            self._streaming.discard(call)
             self._cancellable.pop(call, None)
             if self._closed.done():
                 self._on_quiet()
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: Call) -> Program:
         if (program := self.program) is None or not program.begin(call):
+            self._cancellable.pop(call, None)
             raise asyncio.CancelledError
+        return program
 
     def _run(self, call: Call, work: Callable[[], Any], slots: Any = None) -> None:
         with slots or contextlib.nullcontext(), self._ending(call) as end:
             self._begin(call)
             end(work())
 
-    async def _await_method(self, call: Call, coroutine: Any) -> None:
+    async def _await_method(self, step: int, call: Call, coroutine: Any) -> None:
         """The result is copied before anything else on the loop can change it."""
-        loop_executor = executor()
-        assert isinstance(loop_executor, LoopExecutor)
         with contextlib.closing(coroutine), self._ending(call) as end:
-            self._make_cancellable(call)
-            async with loop_executor.slot(self._is_ordered):
+            self._make_cancellable(call, is_streaming=step in self._iterating)
+            async with self._slot(step):
                 self._begin(call)
-                end(await loop_executor.gated(coroutine))
+                end(await _loop_executor().gated(coroutine))
+
+    def _slot(self, step: int) -> contextlib.AbstractAsyncContextManager[Any]:
+        return _loop_executor().slot(not self._is_ordered and step not in self._iterating)
+
+    async def _await_items(self, step: int, call: Call, generator: Any) -> None:
+        async def send_all() -> None:
+            changed = asyncio.Event()
+            async with contextlib.aclosing(generator):
+                while True:
+                    async with self._slot(step):
+                        program = self._begin(call)
+                        async for item in generator:
+                            if not program.send_item(call, item, True):
+                                break
+                        else:
+                            return
+                    if is_turn_over():
+                        await asyncio.sleep(0)
+                        start_turn()
+                    while not program.has_credit(call, changed.set):
+                        changed.clear()
+                        await changed.wait()
+
+        with self._ending(call) as end:
+            self._make_cancellable(call, is_streaming=True)
+            end(await _loop_executor().gated(send_all()))
+
+    def _queue_items(self, call: Call, items: Items, context: contextvars.Context) -> None:
+        """On a threaded actor, a generator has a thread only while it has credit."""
+
+        def job() -> None:
+            if context.run(self._send_some, call, items):
+                self._queue_when_there_is_credit(call, items, context)
+
+        assert items.limit is not None
+        self._threads_for("methods", items.limit.count).put(job)
+
+    def _queue_when_there_is_credit(self, call: Call, *job: Any) -> None:
+        again = functools.partial(self._queue_when_there_is_credit, call, *job)
+        if (program := self.program) and program.has_credit(call, again):
+            self._queue_items(call, *job)
+
+    def _send_some(self, call: Call, items: Items) -> bool:
+        """Returns whether the generator has more."""
+        assert items.limit is not None
+        with items.limit.slots, self._ending(call) as end:
+            with contextlib.ExitStack() as unless_parked:
+                unless_parked.callback(items.generator.close)
+                program = self._begin(call)
+                if not all(program.send_item(call, item, False) for item in items.generator):
+                    unless_parked.pop_all()
+                    return True
+            end(None)
+        return False
 
     async def _await_deferred(self, call: Call, deferred: Deferred) -> None:
         coroutine: Any = deferred.work
@@ -144,7 +216,9 @@ class Finishers:
             deferred.select_device()
             end(await coroutine)
 
-    def _make_cancellable(self, call: Call) -> None:
+    def _make_cancellable(self, call: Call, is_streaming: bool = False) -> None:
+        if is_streaming:
+            self._streaming.add(call)
         if not self._is_ordered and (task := asyncio.current_task()):
             self._cancellable[call] = task
 
@@ -179,3 +253,9 @@ class Finishers:
     async def _until_closed(self) -> None:
         await asyncio.wrap_future(self._closed)
         await cancel_all(self._tasks)
+
+
+def _loop_executor() -> LoopExecutor:
+    found = executor()
+    assert isinstance(found, LoopExecutor)
+    return found

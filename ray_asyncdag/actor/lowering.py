@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from ray_asyncdag.actor.executors.pending import Items
 from ray_asyncdag.actor.finishers import DEFERRED_TYPES
-from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Value
+from ray_asyncdag.base.batches import NO_LIMIT, Balancing
+from ray_asyncdag.compiler.plan import DRIVER, Done, Nested, Step, Streaming, Value
 from ray_asyncdag.compiler.tensor_plan import Announce, Assemble, Vote
 from ray_asyncdag.protocol.actor_plan import ActorPlan
 from ray_asyncdag.protocol.topology import Spec
@@ -29,11 +31,33 @@ def lower(
             readers[value].append(step.id)
     registers = {value: index for index, value in enumerate([*plan.constants, *readers])}
 
+    rings = list(plan.inboxes)
+    streams = {edge.value for edge in plan.outgoing if edge.reading_steps}
+
+    def lower_streams(step: Step, streaming: Streaming) -> Spec:
+        inputs, own = [], plan.streams[step.id]
+        for value, (ring, credit) in zip(streaming.inputs, own.inputs, strict=True):
+            inputs.append(dict(inbox=len(rings), target=registers[value], credit=credit))
+            rings.append(ring)
+        balancing = step.stage if step.stage and streaming.inputs else Balancing(None, None, 0, 0)
+        return dict(
+            inputs=inputs,
+            credits=own.credits,
+            is_per_item=streaming.is_per_item,
+            reads_ahead=streaming.reads_ahead,
+            batch_size=balancing.batch_size or 1,
+            most_calls=balancing.in_flight or NO_LIMIT,
+            batch_wait=balancing.batch_wait_nanoseconds,
+        )
+
     def lower_step(step: Step, following: Step | None) -> Spec:
         reads = step.reads()
         last_read = {v for v in reads if readers[v][-1] == step.id}
         # In an unordered graph any of several readers may be last, so the frame keeps the value.
         last_read = {v for v in last_read if plan.is_ordered or len(readers[v]) == 1}
+        if step.streaming and step.streaming.is_per_item:
+            last_read = set()
+        last_read.update(step.stream_inputs)
         function = function_for(step)
         encoded = step.operands[0] if isinstance(step.action, Assemble) else None
         is_flat = not any(isinstance(operand, Nested) for operand in step.operands)
@@ -56,7 +80,12 @@ def lower(
             arguments=[registers[value] for value in step.passed_values()],
             last_uses=[registers[v] for v in reads if v in inboxes or v in last_read],
             results=[
-                dict(index=v.index, truth=v.truth, target=registers.get(v), outbox=outboxes.get(v))
+                dict(
+                    index=v.index,
+                    truth=v.truth,
+                    target=None if v in streams else registers.get(v),
+                    outbox=outboxes.get(v),
+                )
                 for v in step.results()
             ],
             leaf_outbox=outboxes.get(Done(step.id)),
@@ -65,19 +94,21 @@ def lower(
             takes_lock=step.action is None or isinstance(step.action, Vote),
             # An announcement follows its method at once, and reads what that returned.
             leaves_lock_held=following is not None and isinstance(following.action, Announce),
+            streams=step.streaming and lower_streams(step, step.streaming),
         )
 
     return dict(
         steps=[*map(lower_step, plan.steps, [*plan.steps[1:], None])],
         constants=[*plan.constants.values()],
         registers=len(registers),
-        inboxes=plan.inboxes,
+        inboxes=rings,
         outboxes=plan.outboxes,
         alarm=plan.alarm,
         is_ordered=plan.is_ordered,
         stops_on_error=stops_on_error,
         deferred_types=DEFERRED_TYPES,
         pending_types=pending_types,
+        generator_type=Items,
     )
 
 

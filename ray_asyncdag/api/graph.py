@@ -10,17 +10,20 @@ import ray
 from ray.dag import DAGNode
 
 from ray_asyncdag import _native
+from ray_asyncdag._native import BARRIER_IF_DROPPED, PLAIN
 from ray_asyncdag.api import mapping
 from ray_asyncdag.api.future import CompiledDAGFuture
 from ray_asyncdag.api.pausing import Paused
 from ray_asyncdag.api.pipeline import GraphPipeline
 from ray_asyncdag.api.quota import Quota
 from ray_asyncdag.api.ref import CompiledDAGRef
+from ray_asyncdag.api.stream import Stream, start_stream
 from ray_asyncdag.api.submitted import SubmittedFuture
 from ray_asyncdag.base import callbacks
 from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.base.checks import seconds
 from ray_asyncdag.codec import loans
+from ray_asyncdag.compiler.passes import read_dag
 from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.driver import options
 from ray_asyncdag.driver.live import registry, submitting
@@ -39,7 +42,8 @@ OnDone = Callable[[Any, BaseException | None], object]
 
 def compile(dag: DAGNode, /, *args: Any, **kwargs: Any) -> "CompiledDAG":
     """Compile a graph of bound actor methods. docs/reference.md lists the options."""
-    graph = start_graph(dag, options.parse(args, kwargs), CompiledDAG)
+    chosen = options.parse(args, kwargs)
+    graph = start_graph(*read_dag(dag, chosen.ordered), chosen, CompiledDAG)
     if graph.live.options.export_metrics:
         supervisor.spawn(stats.export(graph.live))
     if os.environ.get("RAY_CGRAPH_VISUALIZE_SCHEDULE") == "1":
@@ -72,9 +76,9 @@ class CompiledDAG:
         """
         if (quota := self._quota) is not None:
             self._check_room(quota)
-        execution = self._submit(args, kwargs, True)
+        execution = self._submit(args, kwargs, BARRIER_IF_DROPPED)
         if isinstance(execution, int):
-            execution = submitting.wait_and_submit(self.live, args, kwargs, True)
+            execution = submitting.wait_and_submit(self.live, args, kwargs, BARRIER_IF_DROPPED)
         refs: Any = (
             [CompiledDAGRef(self, execution, position) for position in self._positions]
             if self._returns_list
@@ -92,10 +96,10 @@ class CompiledDAG:
         if self._listeners.on(loop).submitters:
             execution: _native.Execution | int = 0
         elif quota is None:
-            execution = self._submit_within_turn(args, kwargs)
+            execution = self._submit_within_turn(args, kwargs, PLAIN)
         else:
             # Giving way here would let other coroutines pass the same check.
-            execution = self._submit(args, kwargs, False)
+            execution = self._submit(args, kwargs, PLAIN)
         if isinstance(execution, int):
             execution = await submitting.submit_async(self.live, args, kwargs)
         futures: Any = (
@@ -130,6 +134,10 @@ class CompiledDAG:
 
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         return Result(self, submitting.submit(self.live, args, kwargs), self.live.whole_result)
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+        """Start an execution, and return its output's items as they come. It never blocks."""
+        return start_stream(self, args, kwargs)
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, progress: bool = False

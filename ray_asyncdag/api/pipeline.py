@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from ray_asyncdag._native import Execution
+from ray_asyncdag._native import AHEAD, Execution
 from ray_asyncdag.api.mapping import Pipeline
 from ray_asyncdag.compiler.plan import Signature
 from ray_asyncdag.driver.live import submitting
@@ -46,7 +46,7 @@ class GraphPipeline(Pipeline):
         self._try(_as_arguments(item, self._signature))
 
     def _try(self, call: _Call) -> None:
-        if isinstance(execution := self._graph.driver.submit_ahead(*call), int):
+        if isinstance(execution := self._graph.driver.submit(*call, AHEAD), int):
             self._refused.append(call)
         else:
             self._append(execution)

@@ -1,4 +1,4 @@
-"""The two nodes that a service adds to Ray's: `stage` and `when`."""
+"""The nodes that a service adds to Ray's: `stage`, `when` and `iterate`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -27,6 +27,13 @@ def when(condition: DAGNode, then: Any, otherwise: Any = None) -> Any:
     return nodes.routed_node(nodes.Router(None), "choose", (condition, then, otherwise), {})
 
 
+def iterate(stream: DAGNode) -> Any:
+    """Bind this to give an async method one async iterator, in place of a call for each item."""
+    if not isinstance(stream, DAGNode):
+        raise TypeError(f"iterate() takes the node of a stream, not {type(stream).__name__}.")
+    return nodes.IterateNode(stream)
+
+
 def stage(
     methods: Any,
     *,
@@ -52,7 +59,9 @@ class Stage:
             raise ValueError("A stage needs at least one method, as in stage([actor.method]).")
         first, self._num_returns = _replica_of(methods[0])
         self._method = first.method
-        self._shared = StageReplicas(actors.class_name(first.handle), balancing, [])
+        self._shared = StageReplicas(
+            actors.class_name(first.handle), balancing, [], first.generates
+        )
         for method in methods:
             self._shared.replicas.append(self._new_replica(method))
 
@@ -86,6 +95,10 @@ class Stage:
             raise ValueError(f"{name} is in the stage already. Each replica needs its own actor.")
         if num_returns != self._num_returns:
             raise ValueError(f"{name} must have num_returns={self._num_returns}, like its stage.")
+        if replica.generates != self._shared.generates:
+            raise ValueError(
+                f"{name} and the stage's other methods must all be generators, or none."
+            )
         if len(self._shared.replicas) >= MOST_REPLICAS:
             raise ValueError(f"A stage has {MOST_REPLICAS} replicas at most. Use several graphs.")
         return replica
@@ -117,6 +130,6 @@ def _replica_of(method: Any) -> tuple[Replica, int]:
             "Write it like stage([a.predict, b.predict]), with no call and no bind."
         )
     handle, name, num_returns = parts
-    if not isinstance(num_returns, int):
-        raise TypeError(f"{name} is a generator, which a stage cannot run. Return a list instead.")
-    return Replica(actors.actor_id(handle), name, handle), max(num_returns, 1)
+    count = max(num_returns, 1) if isinstance(num_returns, int) else 1
+    generates = count == 1 and actors.is_generator(handle, name)
+    return Replica(actors.actor_id(handle), name, handle, generates), count

@@ -1,13 +1,16 @@
 """`ray.wait` for the refs of any number of graphs, mixed with ObjectRefs and standard futures."""
 
+import abc
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import ray
 
+from ray_asyncdag.api.output import Output
 from ray_asyncdag.api.submitted import SubmittedFuture
 from ray_asyncdag.base.checks import seconds
 from ray_asyncdag.base.deadline import Deadline
@@ -20,6 +23,13 @@ _Ref = TypeVar("_Ref")
 # Ray's refs cannot ring a doorbell, so a list that has both kinds is polled.
 _OBJECT_POLL_SECONDS = 0.002
 _LONGEST_SLEEP_SECONDS = 0.1
+
+
+class StandIn(abc.ABC):
+    """A ref that may have no execution yet."""
+
+    @abc.abstractmethod
+    def awaited(self) -> "Result | Future[Any]": ...
 
 
 def wait(
@@ -39,7 +49,7 @@ def wait(
     sources = {id(ref): _source_of(ref) for ref in refs}
     results = {key: each for key, each in sources.items() if isinstance(each, Result)}
     futures = {key: each for key, each in sources.items() if isinstance(each, Future)}
-    objects: list[Any] = [ref for ref in refs if not isinstance(ref, Result | Future)]
+    objects: list[Any] = [ref for ref in refs if not isinstance(ref, Result | Future | StandIn)]
     graphs = list({result.owner.live for result in results.values()})
     with _sleeper_for(graphs, list(futures.values())) as sleeper:
         while True:
@@ -67,6 +77,8 @@ def wait(
 
 def _source_of(ref: object) -> object:
     """Looking at a submitted future's Result needs no second thread."""
+    if isinstance(ref, StandIn):
+        return ref.awaited()
     source = ref.source if isinstance(ref, SubmittedFuture) else None
     return source if isinstance(source, Result) else ref
 
@@ -74,7 +86,7 @@ def _source_of(ref: object) -> object:
 def _check(refs: Sequence[Any], num_returns: int) -> None:
     if not isinstance(refs, list | tuple):
         raise TypeError(f"wait() expected a list of refs, got {type(refs).__name__}.")
-    if len(set(map(_source_of, refs))) != len(refs):
+    if len({_source_of(r) if isinstance(r, Future) else r for r in refs}) != len(refs):
         raise ValueError("wait() requires a list of unique refs.")
     if refs and not 0 < num_returns <= len(refs):
         raise ValueError(f"num_returns must be from 1 to {len(refs)}, not {num_returns}.")
@@ -102,3 +114,15 @@ def _sleeper_for(graphs: list[LiveGraph], futures: "list[Future[Any]]") -> Itera
         finally:
             for future in futures:
                 _sleepers[future].remove(sleeper)
+
+
+def extend_rays_wait(ray_wait: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(ray_wait)
+    def ray_wait_too(ray_waitables: Any, **options: Any) -> Any:
+        if isinstance(ray_waitables, list) and any(
+            isinstance(r, Output | StandIn) for r in ray_waitables
+        ):
+            return wait(ray_waitables, **options)
+        return ray_wait(ray_waitables, **options)
+
+    return ray_wait_too

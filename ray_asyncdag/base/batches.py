@@ -8,6 +8,7 @@ from ray_asyncdag.base.checks import whole_number
 
 # A plain actor then has its next call at hand when one ends.
 PLAIN_ACTORS_CALLS = 2
+NO_LIMIT = 1 << 30
 _LONGEST_WAIT_SECONDS = 1e9
 
 
@@ -25,12 +26,12 @@ class Balancing:
         if not batch_wait >= 0 or (batch_wait and batch_size is None):
             raise ValueError("batch_wait_s must be 0 or more seconds, and needs max_batch_size.")
         return Balancing(
-            None if in_flight is None else min(whole_number("max_in_flight", in_flight), 1 << 30),
+            None if in_flight is None else min(whole_number("max_in_flight", in_flight), NO_LIMIT),
             None
             if batch_size is None
-            else min(whole_number("max_batch_size", batch_size), 1 << 30),
+            else min(whole_number("max_batch_size", batch_size), NO_LIMIT),
             min(batch_wait, _LONGEST_WAIT_SECONDS),
-            min(whole_number("max_retries", retries, 0), 1 << 30),
+            min(whole_number("max_retries", retries, 0), NO_LIMIT),
         )
 
     @property

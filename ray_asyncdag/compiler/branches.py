@@ -6,12 +6,13 @@ from ray.dag import ClassMethodNode, DAGNode
 
 from ray_asyncdag._ray import compiled_graph
 from ray_asyncdag._ray import nodes as ray_nodes
+from ray_asyncdag.compiler.streams import Origins
 
 # A condition's node, and the truth that it must have.
 Guard = tuple[DAGNode, bool]
 
 
-def find_guards(dag: DAGNode, nodes: list[DAGNode]) -> dict[DAGNode, list[Guard]]:
+def find_guards(dag: DAGNode, nodes: list[DAGNode], origins: Origins) -> dict[DAGNode, list[Guard]]:
     """Each node gets only those that it does not inherit, since a skip travels along the edges."""
     if not any(map(ray_nodes.is_choice, nodes)):
         return {}
@@ -26,6 +27,8 @@ def find_guards(dag: DAGNode, nodes: list[DAGNode]) -> dict[DAGNode, list[Guard]
         # All ranks of a collective must run, whichever of them is needed.
         is_always_run = node is dag or not uses or compiled_graph.collective_of(node) is not None
         guards[node] = set() if is_always_run else set.intersection(*uses)
+        # A condition that is a stream can skip only the items that pair up with its own.
+        guards[node] = {g for g in guards[node] if origins.get(g[0]) in (None, origins.get(node))}
 
     position = {node: index for index, node in enumerate(nodes)}
     own = {}

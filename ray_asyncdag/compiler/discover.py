@@ -61,7 +61,12 @@ def _check_kind(node: DAGNode) -> None:
             "Compiled graphs can only bind methods to an actor that is already created. "
             "Use Actor.remote() in place of Actor.bind()."
         )
-    if not (is_method or isinstance(node, InputNode | InputAttributeNode | MultiOutputNode)):
+    if not (
+        is_method
+        or isinstance(
+            node, InputNode | InputAttributeNode | MultiOutputNode | ray_nodes.IterateNode
+        )
+    ):
         raise ValueError(f"Compiled graphs cannot run a node of type {type(node).__name__}.")
 
 

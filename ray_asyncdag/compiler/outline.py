@@ -1,6 +1,7 @@
 """A graph's nodes as the user bound them, numbered as Ray numbers them in its drawings."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 
 from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
 
@@ -18,12 +19,16 @@ class Box:
     # For a `when`, the numbers of its condition and its branches, or None for a constant.
     choice: tuple[int | None, ...] = ()
 
+    is_stream: bool = False
+
     def roles_of(self, source: int) -> list[str]:
         roles = zip(("if", "then", "otherwise"), self.choice, strict=False)
         return [role for role, number in roles if number == source]
 
 
-def outline(dag: DAGNode, nodes: list[DAGNode], processes: dict[str, int]) -> list[Box]:
+def outline(
+    dag: DAGNode, nodes: list[DAGNode], processes: dict[str, int], streams: Container[DAGNode]
+) -> list[Box]:
     """Breadth first from the input. There is always an output node."""
     order: list[DAGNode] = [node for node in nodes if isinstance(node, InputNode)]
     numbers = {order[0]: 0}
@@ -36,6 +41,8 @@ def outline(dag: DAGNode, nodes: list[DAGNode], processes: dict[str, int]) -> li
         sources = tuple(dict.fromkeys(numbers[source] for source in ray_nodes.upstream(node)))
         if isinstance(node, InputAttributeNode):
             return Box(f"InputAttributeNode[{node.key}]", sources)
+        if isinstance(node, ray_nodes.IterateNode):
+            return Box("iterate", sources, box_of(node.get_args()[0]).process)
         if not isinstance(node, ClassMethodNode):
             return Box(type(node).__name__, sources)
         process = processes[ray_nodes.identity_of(ray_nodes.actor_of(node))]
@@ -48,4 +55,4 @@ def outline(dag: DAGNode, nodes: list[DAGNode], processes: dict[str, int]) -> li
         return Box(f"Method: {method}", sources, process, method, is_call=True)
 
     output = [] if isinstance(dag, MultiOutputNode) else [Box("MultiOutputNode", (numbers[dag],))]
-    return [*map(box_of, order), *output]
+    return [*(replace(box_of(node), is_stream=node in streams) for node in order), *output]

@@ -12,6 +12,7 @@ from ray_asyncdag.compiler.edges import connect
 from ray_asyncdag.compiler.outline import outline
 from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.compiler.schedule import schedule
+from ray_asyncdag.compiler.streams import check_flow, find_origins
 from ray_asyncdag.compiler.transfers import add_transfers
 from ray_asyncdag.compiler.translate import translate
 from ray_asyncdag.compiler.verify import verify
@@ -19,14 +20,15 @@ from ray_asyncdag.compiler.verify import verify
 
 def read_dag(dag: DAGNode, ordered: bool | None = None) -> tuple[Plan, Bindings]:
     nodes = discover(dag)
-    has_stage = any(router and router.stage for router in map(router_of, nodes))
-    if ordered and has_stage:
-        raise ValueError("A graph with a stage is unordered. Leave ordered=True out.")
-    is_ordered = not has_stage if ordered is None else ordered
-    guards = find_guards(dag, nodes)
-    plan, bindings = translate(dag, nodes, schedule(nodes, guards, is_ordered), guards)
-    plan = replace(plan, is_ordered=is_ordered)
-    bindings.outline.extend(outline(dag, nodes, bindings.process_by_actor_id))
+    origins = find_origins(dag, nodes)
+    is_service = origins or any(router and router.stage for router in map(router_of, nodes))
+    if ordered and is_service:
+        raise ValueError("A graph with a stage or a stream is unordered. Leave ordered=True out.")
+    is_ordered = not is_service if ordered is None else ordered
+    guards = find_guards(dag, nodes, origins)
+    plan, bindings = translate(dag, nodes, schedule(nodes, guards, is_ordered), guards, origins)
+    plan = check_flow(replace(plan, is_ordered=is_ordered))
+    bindings.outline.extend(outline(dag, nodes, bindings.process_by_actor_id, origins))
     return plan, bindings
 
 

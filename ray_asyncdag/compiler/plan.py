@@ -86,6 +86,36 @@ Operand = Value | Nested
 
 
 @dataclass(frozen=True, slots=True)
+class Streaming:
+    """What a step that reads or makes a stream does with it."""
+
+    # The step in which the stream of its results begins. Streams with one origin match item by
+    # item. It is None if the results are ordinary values.
+    origin: int | None
+    generates: bool = False
+    inputs: tuple[Value, ...] = ()
+    # The method gets an iterator for each input, in place of a call for each item.
+    iterates: bool = False
+    # While the method waits for one iterator, the others take all that comes.
+    reads_ahead: bool = False
+    # For a `when`: its branches that are None. Chosen for a whole stream, they give no item.
+    nothing: tuple[Value, ...] = ()
+
+    @property
+    def is_per_item(self) -> bool:
+        return bool(self.inputs) and not self.iterates
+
+    def __str__(self) -> str:
+        inputs = f"{'iterating over' if self.iterates else 'for each item of'}"
+        parts = [f"{inputs} {', '.join(map(str, self.inputs))}"] if self.inputs else []
+        return " ".join([*parts, *["yielding items"] * self.generates])
+
+
+# As a step's method, this stands for the one that each execution names.
+ANY_METHOD = "<method>"
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     id: int
     process: int
@@ -103,6 +133,17 @@ class Step:
     is_choice: bool = False
     # What the engine does in this step, if it is not a call of the actor's method.
     action: Action | None = None
+    streaming: Streaming | None = None
+    # Its one operand is the method's args and kwargs, with ANY_METHOD after the method's name.
+    spreads: bool = False
+
+    @property
+    def makes_items(self) -> bool:
+        return self.streaming is not None and self.streaming.origin is not None
+
+    @property
+    def stream_inputs(self) -> tuple[Value, ...]:
+        return self.streaming.inputs if self.streaming else ()
 
     def passed_values(self) -> Iterator[Value]:
         for operand in self.operands:
@@ -127,7 +168,9 @@ class Step:
         operands = ", ".join(f"{n}{value}" for n, value in zip(names, self.operands, strict=True))
         results = ", ".join(map(str, self.results()[: self.num_returns]))
         conditions = [str(value) for value in self.awaits if value != Start()]
-        return " ".join([f"{results} = {self.method}({operands})", *conditions])
+        return " ".join(
+            [f"{results} = {self.method}({operands})", *conditions, str(self.streaming or "")]
+        ).rstrip()
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +182,9 @@ class Edge:
     writer: int
     readers: tuple[int, ...]
     hint: TensorHint | None = None
+    # Only for a stream: the step of each reader, or None for the driver. Each step has credit of
+    # its own, so `readers` lists a process once for each, and may list the writer.
+    reading_steps: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +232,11 @@ class Plan:
 
     def writer_of(self, value: Value) -> int:
         return self.steps[value.step].process if isinstance(value, Result | Done) else DRIVER
+
+    def origin_of(self, value: Value) -> int | None:
+        """None unless the value is a stream."""
+        streaming = self.steps[value.step].streaming if isinstance(value, Result) else None
+        return streaming.origin if streaming else None
 
     def name_of(self, step: int) -> str:
         return f"{self.names[self.steps[step].process]}.{self.steps[step].method}"

@@ -12,6 +12,7 @@ class Replica:
     actor_id: str
     method: str
     handle: actors.Handle = field(compare=False)
+    generates: bool = field(compare=False)
 
     @property
     def name(self) -> str:
@@ -32,5 +33,6 @@ class StageReplicas:
     class_name: str
     balancing: Balancing
     replicas: list[Replica]
+    generates: bool
     # A ReplicaGroup (driver/session/replicas.py) for each of its nodes in a running graph.
     groups: set[Any] = field(default_factory=set)

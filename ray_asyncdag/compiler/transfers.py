@@ -36,7 +36,9 @@ def add_transfers(plan: Plan, facts: ChannelFacts) -> Plan:
         return plan
     if facts.uses_gloo:
         plan = replace(plan, hints={v: replace(h, device="cpu") for v, h in plan.hints.items()})
-    return _Rewriter(plan, facts).rewrite()
+    rewriter = _Rewriter(plan, facts)
+    # Nothing goes between devices in an unordered graph, so its steps keep their numbers.
+    return rewriter.rewrite() if plan.is_ordered else replace(plan, routes=tuple(rewriter.routes))
 
 
 def _levels(plan: Plan) -> list[list[Step]]:
@@ -70,7 +72,7 @@ class _Rewriter:
         self._plan = plan
         self._chooser, self._overlaps = Chooser(plan, facts), facts.overlaps
         self._steps: list[Step] = []
-        self._routes: list[Route] = []
+        self.routes: list[Route] = []
         self._hints: dict[Value, TensorHint] = {}
         self._transfers = itertools.count()
         self._new_ids: dict[int, int] = {}
@@ -99,7 +101,7 @@ class _Rewriter:
                 if not processes:
                     continue
                 choice = self._chooser.choose(hint, writer, processes)
-                self._routes.append(Route(source, tuple(processes), choice.channel, choice.reason))
+                self.routes.append(Route(source, tuple(processes), choice.channel, choice.reason))
                 if choice.channel is not Channel.MESSAGE:
                     chosen[value] = choice, processes
         return chosen
@@ -133,7 +135,7 @@ class _Rewriter:
             steps=tuple(self._steps),
             outputs=tuple(map(self._renumbered, self._plan.outputs)),
             hints={self._renumbered(v): hint for v, hint in self._plan.hints.items()} | self._hints,
-            routes=tuple(self._routes),
+            routes=tuple(self.routes),
             groups=self._chooser.groups,
         )
 
@@ -207,7 +209,7 @@ class _Rewriter:
 
     def _add_collective(self, collective: Collective, ranks: list[Step]) -> None:
         choice, group = self._chooser.choose_for_collective(collective)
-        self._routes.append(Route(collective.kind, group.processes, choice.channel, choice.reason))
+        self.routes.append(Route(collective.kind, group.processes, choice.channel, choice.reason))
         ranks.sort(key=lambda step: group.processes.index(step.process))
         name, votes = collective.kind, []
         for rank, step in enumerate(ranks):

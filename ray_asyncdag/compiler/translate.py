@@ -20,8 +20,10 @@ from ray_asyncdag.compiler.plan import (
     Result,
     Signature,
     Step,
+    Streaming,
     Value,
 )
+from ray_asyncdag.compiler.streams import Origins
 from ray_asyncdag.compiler.tensor_plan import ORDERED_ONLY, Collective, TensorHint
 
 MOST_ACTORS = 4096
@@ -32,9 +34,10 @@ def translate(
     nodes: list[DAGNode],
     calls: list[ClassMethodNode],
     guards: dict[DAGNode, list[Guard]],
+    origins: Origins,
 ) -> tuple[Plan, Bindings]:
     signature = _signature(dag, nodes)
-    translator = _Translator(signature, calls, find_conditions(nodes))
+    translator = _Translator(signature, calls, find_conditions(nodes), origins)
     steps = tuple(translator.step(call, guards.get(call, [])) for call in calls)
     returns_list = isinstance(dag, MultiOutputNode)
     outputs = tuple(map(translator.output, dag.get_args() if returns_list else [dag]))
@@ -88,7 +91,11 @@ def _signature(dag: DAGNode, nodes: list[DAGNode]) -> Signature:
 
 class _Translator:
     def __init__(
-        self, signature: Signature, calls: list[ClassMethodNode], conditions: set[DAGNode]
+        self,
+        signature: Signature,
+        calls: list[ClassMethodNode],
+        conditions: set[DAGNode],
+        origins: Origins,
     ) -> None:
         self.bindings = Bindings({}, [])
         # The actors' handles and the routers, in order.
@@ -98,7 +105,9 @@ class _Translator:
             if isinstance(node, ClassMethodNode):
                 self._tested[node.class_method_call or node].append(node.output_idx or 0)
         self._signature = signature
-        self._step_ids = {call: index for index, call in enumerate(calls)}
+        self._step_ids: dict[object, int] = {call: index for index, call in enumerate(calls)}
+        self._origins = origins
+        self._streams = {self._step_ids[node] for node in origins if node in self._step_ids}
         self._constants: dict[int, Constant] = {}
         self._collectives: dict[object, Collective] = {}
         self.hints: dict[Value, TensorHint] = {}
@@ -112,7 +121,7 @@ class _Translator:
         if is_choice := ray_nodes.is_choice(call):
             operands = _choice_operands(operands, is_tested=call in self._tested)
         collective = self._collective(call)
-        return Step(
+        step = Step(
             id=self._step_ids[call],
             process=self._process(ray_nodes.actor_of(call)),
             method=collective.kind if collective else call.get_method_name(),
@@ -125,6 +134,22 @@ class _Translator:
             is_choice=is_choice,
             action=collective,
         )
+        return replace(step, streaming=self._streaming(call, step)) if self._origins else step
+
+    def _streaming(self, call: ClassMethodNode, step: Step) -> Streaming | None:
+        inputs = [v for v in step.reads() if isinstance(v, Result) and v.step in self._streams]
+        if (origin := self._origins.get(call)) is None and not inputs:
+            return None
+        return Streaming(
+            origin=self._step_ids.get(origin),
+            generates=ray_nodes.is_generator_call(call),
+            inputs=tuple(inputs),
+            nothing=tuple(filter(self._is_none, step.reads() if step.is_choice else ())),
+            iterates=any(isinstance(n, ray_nodes.IterateNode) for n in ray_nodes.upstream(call)),
+        )
+
+    def _is_none(self, value: Value) -> bool:
+        return isinstance(value, Constant) and self.bindings.constants[value.index] is None
 
     def _collective(self, call: ClassMethodNode) -> Collective | None:
         operation = compiled_graph.collective_of(call)
@@ -186,6 +211,8 @@ class _Translator:
         return value
 
     def _value_of(self, node: Any) -> Argument | Result:
+        if isinstance(node, ray_nodes.IterateNode):
+            return self._value_of(node.get_args()[0])
         if isinstance(node, InputNode):
             return Argument(... if self._signature.keys else 0)
         if isinstance(node, InputAttributeNode):

@@ -27,6 +27,7 @@ _OUR_OPTIONS = (
     "restart",
     "tensor_backend",
     "export_metrics",
+    "stall_warning_s",
 )
 
 # A DAGContext field at Ray's default counts as unset, unless its variable is set.
@@ -39,6 +40,7 @@ _RAY_DEFAULTS = {
     "max_buffered_results": 1000,
     "overlap_gpu_communication": False,
 }
+_STALL_SECONDS = 10.0
 _SMALLEST_MEMORY = 1 << 16
 _LARGEST_MEMORY = 1 << 46
 
@@ -60,6 +62,7 @@ class Options:
     on_error: Literal["continue", "stop"]
     restart: bool
     export_metrics: bool
+    stall_warning_s: float | None
     tensor_backend: Literal["nccl", "gloo"]
 
 
@@ -89,6 +92,7 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
         on_error=_one_of("on_error", given.get("on_error"), "continue", "stop"),
         tensor_backend=_one_of("tensor_backend", given.get("tensor_backend"), "nccl", "gloo"),
         export_metrics=_flag("export_metrics", given.get("export_metrics")),
+        stall_warning_s=seconds("stall_warning_s", given.get("stall_warning_s", _STALL_SECONDS)),
         restart=_flag("restart", given.get("restart")),
     )
 

@@ -57,7 +57,8 @@ def draw(graph: LiveGraph, filename: str, format: str, view: bool, channel_detai
         for source in box.sources:
             channel = [_channel(plan, topology, boxes[source], box)] if channel_details else []
             label = ", ".join([*box.roles_of(source), *channel]) or None
-            drawing.edge(str(source), str(number), label)
+            style = "dashed" if boxes[source].is_stream else None
+            drawing.edge(str(source), str(number), label, style=style)
     drawing.render(filename, view=view)
     return str(drawing.source)
 

@@ -41,10 +41,10 @@ class Dispatcher:
         self.listened: dict[Request, list[Callable[[Any], object]]] = {}
         self.to_tell: deque[Request] = deque()
         self.is_closed = False
-        self._in_flight = balancing.in_flight or PLAIN_ACTORS_CALLS
+        self._in_flight = balancing.in_flight
         self._batch_size, self._retries = balancing.batch_size, balancing.retries
         self._max_backlog = max_backlog
-        self.requests_for_each = self._in_flight * (self._batch_size or 1)
+        self.requests_for_each = (self._in_flight or PLAIN_ACTORS_CALLS) * (self._batch_size or 1)
         self._numbers = itertools.count()
         self._retried = self._lost = 0
 
@@ -54,9 +54,16 @@ class Dispatcher:
                 raise ValueError("The pool is closed.")
             if any(known.given == replica.given for known in self.replicas.values()):
                 raise ValueError("That replica is in the pool already.")
+            if self._batch_size and replica.streams:
+                raise ValueError(
+                    "Replicas that stream cannot take batches. Leave max_batch_size out."
+                )
             replica.number = next(self._numbers)
+            # A stream that nobody reads must not keep others from its replica.
+            default = replica.live.session.window if replica.streams else PLAIN_ACTORS_CALLS
+            replica.most_calls = self._in_flight or default
             self.all_replicas = [*self.all_replicas, replica]
-            self.backlog.add(replica.number, self._in_flight)
+            self.backlog.add(replica.number, replica.most_calls)
             self.replicas[replica.number] = replica
 
     def take_out(self, given: Any) -> Replica:
@@ -84,8 +91,7 @@ class Dispatcher:
             if self._send_now(request, must_be_idle=counts_as_backlog):
                 return
             self.tend()
-            if self.is_closed:
-                raise RuntimeError("This pool is closed. Make a new one.")
+            self._check_open()
             if not self.replicas:
                 raise _no_replica()
             if self._send_now(request, must_be_idle=False):
@@ -97,12 +103,15 @@ class Dispatcher:
             return
         request.retries_left = self._retries
         with self.lock:
-            if self.is_closed:
-                raise RuntimeError("This pool is closed. Make a new one.")
+            self._check_open()
             if counts_as_backlog and self._max_backlog is not None:
                 self._check_backlog(self._max_backlog)
             self.backlog.push(request)
             self._dispatch()
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise RuntimeError("This pool is closed. Make a new one.")
 
     def _send_now(self, request: Request, must_be_idle: bool) -> bool:
         """The arguments are not captured, so nothing may be left to send them later."""
@@ -124,7 +133,7 @@ class Dispatcher:
     def _check_backlog(self, limit: int) -> None:
         # Requests that wait only for their batch to fill are no sign of overload.
         ready = [each for number, each in self.replicas.items() if self._is_ready(number)]
-        free = sum(self._in_flight - len(replica.calls) for replica in ready)
+        free = sum(replica.most_calls - len(replica.calls) for replica in ready)
         room = limit + free * (self._batch_size or 1)
         if len(self.backlog) >= room:
             self.backlog.keep_only(Request.is_waiting)
@@ -199,8 +208,7 @@ class Dispatcher:
         if call.take_answer():
             for request in call.batch:
                 request.was_sent = True
-                if request.on_change is not None:
-                    request.on_change()
+                request.tell_of_change()
 
     def refuse(self, call: Call, error: Exception) -> None:
         """None of its requests has run, so they can be sent again whatever the limit on retries."""

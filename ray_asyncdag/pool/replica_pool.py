@@ -2,28 +2,26 @@
 
 import asyncio
 import concurrent.futures
-import functools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from ray.actor import ActorHandle
-from ray.dag import InputNode
 
-from ray_asyncdag._ray import serialization
 from ray_asyncdag.api import mapping
-from ray_asyncdag.api.graph import CompiledDAG, compile
+from ray_asyncdag.api.graph import CompiledDAG
+from ray_asyncdag.api.stream import Stream
 from ray_asyncdag.api.submitted import SubmittedFuture
 from ray_asyncdag.base import callbacks
 from ray_asyncdag.base.batches import Balancing
 from ray_asyncdag.base.checks import seconds, whole_number
+from ray_asyncdag.compiler.one_call import plan_one_call
+from ray_asyncdag.driver import options
+from ray_asyncdag.driver.supervision.starting import start_graph
 from ray_asyncdag.pool.dispatcher import Dispatcher, PoolStats
 from ray_asyncdag.pool.pipeline import PoolPipeline
 from ray_asyncdag.pool.requests import Replica
+from ray_asyncdag.pool.streams import start_stream
 from ray_asyncdag.pool.tending import TendedRequest, Tending
-
-
-def _call_method(name: str, instance: object, call: tuple[Any, Any]) -> Any:
-    return getattr(instance, name)(*call[0], **call[1])
 
 
 class ReplicaPool:
@@ -40,7 +38,7 @@ class ReplicaPool:
         replicas: Sequence[Any],
         method: str | None = None,
         *,
-        max_in_flight: int = 2,
+        max_in_flight: int | None = None,
         max_backlog: int | None = None,
         max_retries: int = 0,
         max_batch_size: int | None = None,
@@ -72,12 +70,9 @@ class ReplicaPool:
             )
         # Fails for a method that the actor does not have.
         getattr(replica, self._method)
-        # Ray's `bind` pickles the handle, which would keep the actor alive for good.
-        with InputNode() as call, serialization.collecting_refs():
-            dag: Any = replica.__ray_call__.bind(
-                functools.partial(_call_method, self._method), call
-            )
-        self._add(Replica(replica, compile(dag, restart=True), is_ours=True))
+        chosen = options.parse((), dict(restart=True))
+        graph = start_graph(*plan_one_call(replica, self._method), chosen, CompiledDAG)
+        self._add(Replica(replica, graph, is_ours=True))
 
     def _add(self, replica: Replica) -> None:
         try:
@@ -126,6 +121,10 @@ class ReplicaPool:
         if error is not None:
             raise error
         return value
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+        """For a generator method, or graphs whose output is a stream. It never blocks."""
+        return start_stream(self._tending, args, kwargs)
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, progress: bool = False

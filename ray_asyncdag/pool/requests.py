@@ -27,7 +27,7 @@ class Request:
     # Set if it has ended without a call.
     error: BaseException | None = None
     is_captured = was_sent = goes_alone = False
-    retries_left = 0
+    retries_left, kind = 0, _native.PLAIN
     # Called when it gets a call or an error, which may be more than once.
     on_change: Callable[[], None] | None = None
     # Its args and kwargs, or a Captured that holds them.
@@ -72,11 +72,14 @@ class Replica:
     # A graph that the pool compiled takes all the arguments as one value.
     is_ours: bool
     number: int = 0
+    most_calls: int = 0
     calls: list["Call"] = field(default_factory=list)
     finished: int = 0
 
     def __post_init__(self) -> None:
         self.live = self.graph.live
+        plan = self.live.session.plan
+        self.streams = any(plan.origin_of(value) is not None for value in plan.outputs)
 
     def is_gone(self) -> bool:
         """Ray may know that an actor is dead for good a moment before its graph has given up."""
@@ -103,7 +106,7 @@ class Call:
     waits_for_memory = is_watched = False
 
     def __init__(self, replica: Replica, batch: list[Request], is_batch: bool) -> None:
-        self.replica, self._is_batch = replica, is_batch
+        self.replica, self._is_batch, self.kind = replica, is_batch, batch[0].kind
         # Emptied once the call is over, since its requests refer to it.
         self.batch = batch
         if is_batch:
@@ -123,7 +126,7 @@ class Call:
     def submit(self) -> None:
         args, kwargs = self.arguments()
         # No Python runs between the submit and the list, so Ctrl-C cannot lose an execution.
-        self.answers.extend(map(self.replica.live.driver.submit, (args,), (kwargs,), (False,)))
+        self.answers.extend(map(self.replica.live.driver.submit, (args,), (kwargs,), (self.kind,)))
 
     def take_answer(self) -> bool:
         """Whether it is running."""

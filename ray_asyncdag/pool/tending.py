@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ray_asyncdag._native import STREAM
 from ray_asyncdag.base.background import (
     Notifier,
     Tasks,
@@ -17,6 +18,7 @@ from ray_asyncdag.base.background import (
 )
 from ray_asyncdag.base.deadline import Deadline
 from ray_asyncdag.driver.live import submitting
+from ray_asyncdag.driver.live.result import Result
 from ray_asyncdag.driver.live.sleeper import Sleeper
 from ray_asyncdag.pool.dispatcher import Dispatcher
 from ray_asyncdag.pool.requests import Call, Request
@@ -150,7 +152,9 @@ class Tending:
 
     async def _send_when_it_fits(self, call: Call, news: asyncio.Event) -> None:
         try:
-            execution = await submitting.submit_async(call.replica.live, *call.arguments())
+            execution = await submitting.submit_async(
+                call.replica.live, *call.arguments(), call.kind
+            )
         except Exception as error:
             with self.dispatcher.lock:
                 self.dispatcher.refuse(call, error)
@@ -194,12 +198,19 @@ class TendedRequest(Request):
             return is_done
         return self.done() or self._tending.wait_until(self.done, timeout)
 
+    def is_awaited(self) -> bool:
+        return not self.done()
+
+    def has_news(self, result: Result) -> bool:
+        return result.done()
+
     async def wait_async(self) -> None:
         changed = None
-        while not self.done():
+        while self.is_awaited():
             if (call := self.call) and (result := call.result):
-                if not result.execution.is_done_within_turn(result.output):
-                    await result.owner.live.listeners.here().until(result.done)
+                if self.kind == STREAM or not result.execution.is_done_within_turn(result.output):
+                    has_news = functools.partial(self.has_news, result)
+                    await result.owner.live.listeners.here().until(has_news, result.index)
                 self._tending.tend()
             elif changed is None:
                 changed = asyncio.Event()

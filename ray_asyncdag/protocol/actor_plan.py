@@ -24,6 +24,14 @@ class TensorGroupPlan:
 
 
 @dataclass(frozen=True)
+class StreamRings:
+    """For one step: each stream's ring and the way back for its credit, and its readers' credit."""
+
+    inputs: list[tuple[int, Spec]]
+    credits: list[int]
+
+
+@dataclass(frozen=True)
 class ActorPlan:
     process: int
     name: str
@@ -33,6 +41,8 @@ class ActorPlan:
     # The rings of `incoming`, and the specs of `outgoing`.
     inboxes: list[int]
     outboxes: list[Spec]
+    # By step. `incoming` has no streams.
+    streams: dict[int, StreamRings]
     # Empty for a replica.
     alarm: list[Spec]
     is_ordered: bool

@@ -7,10 +7,10 @@ import traceback
 
 import ray
 import ray.cloudpickle
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from ray_asyncdag import _native
-from ray_asyncdag.errors import GraphMemoryError, fresh_copy, rebuild
+from ray_asyncdag.errors import GraphMemoryError, NoReplicaError, fresh_copy, rebuild
 
 # The method's name, the traceback, the process's pid and address, and the pickled exception.
 # The native codec writes all of these itself, so a report can always be sent.
@@ -65,6 +65,19 @@ def as_error(failure: Report | BaseException, is_for_plain_get: bool = False) ->
         return error
     dual: BaseException = error.as_instanceof_cause()
     return dual
+
+
+def of_loss(stage: str, has_replica_died: bool) -> Exception:
+    if not has_replica_died:
+        return NoReplicaError(
+            f"Every replica of {stage} has died or was removed. Add one with the stage's add()."
+        )
+    error = ActorDiedError()
+    error.error_msg = (
+        f"A replica of {stage} died while it held this execution. Give the stage max_retries "
+        "to have such executions run again on another replica."
+    )
+    return error
 
 
 def out_of_memory(who: str, needed: int, memory: _native.Memory) -> GraphMemoryError:

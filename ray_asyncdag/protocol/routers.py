@@ -85,7 +85,9 @@ class Routers:
                 process=slot,
                 tells_marks=True,
                 exports=[dict(ring=ring, hosts=[REPLICAS_HOST]) for ring in each.inputs],
-                imports=[dict(ring=r, readers=[each.router], is_alarm=False) for r in each.outputs],
+                imports=[
+                    dict(ring=r, readers=[each.router], may_be_late=False) for r in each.outputs
+                ],
             )
             eventfds = {each.router: self._eventfds[each.router], slot: each.eventfd.fileno()}
             sockets = {REPLICAS_HOST: each.connection.fileno()}

@@ -5,11 +5,11 @@ as one more process, which stands in for all readers and writers elsewhere.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray_asyncdag.base.batches import Balancing
-from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan, Result, Start, Step
+from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan, Result, Start, Step, Value
 
 DRIVERS_HOST = 0
 # Each stage has a process number and rings set aside for this many replicas.
@@ -55,14 +55,26 @@ class Topology:
         for edge in plan.edges:
             self.outputs.get(edge.writer, []).append(edge)
         processes, rings = self.gateway + 1, len(plan.edges) + len(plan.names) - 1
+        # After the alarms, each reader of a stream has a ring for the credit that it gives back.
+        streams = [edge for edge in plan.edges if edge.reading_steps]
+        readings = [(edge.value, step) for edge in streams for step in edge.reading_steps]
+        self._credit_rings = {reading: rings + index for index, reading in enumerate(readings)}
+        stream_rings = [*(edge.id for edge in streams), *self._credit_rings.values()]
+        rings += len(readings)
         self._first_slots: dict[int, tuple[int, int]] = {}
         for router in (process for process, step in plan.routers.items() if step.stage):
             self._first_slots[router] = processes, rings
             processes += MOST_REPLICAS
-            rings += MOST_REPLICAS * self._rings_of_a_replica(router)
+            first, rings = rings, rings + MOST_REPLICAS * sum(self._rings_of_a_replica(router))
+            stream_rings += range(first, rings) if plan.routers[router].streaming else ()
         capacity = 1 << (window - 1).bit_length()
-        shape = dict(processes=processes, rings=rings, ring_capacity=capacity)
-        shape["first_replica"] = self.gateway + 1
+        shape = dict(
+            processes=processes,
+            rings=rings,
+            ring_capacity=capacity,
+            first_replica=self.gateway + 1,
+            stream_rings=stream_rings,
+        )
         self.hosts = [HostLayout(index, shape, self.gateway) for index in range(len(numbers))]
         for process, host in enumerate(self.host_of):
             self.hosts[host].bells[process] = {process}
@@ -71,25 +83,44 @@ class Topology:
             self.hosts[DRIVERS_HOST].bells, [self.gateway]
         )
         for edge in plan.edges:
-            self._lay(edge.id, edge.writer, edge.readers, is_alarm=False)
+            self._lay(edge.id, edge.writer, edge.readers, may_be_late=False)
+            for reading, reader in zip(edge.reading_steps, edge.readers, strict=False):
+                ring = self._credit_rings[edge.value, reading]
+                self._lay(ring, reader, (edge.writer,), may_be_late=True)
         for process in range(DRIVER + 1, self.gateway):
-            self._lay(alarm_ring(plan, process), process, (DRIVER,), is_alarm=True)
+            self._lay(alarm_ring(plan, process), process, (DRIVER,), may_be_late=True)
         for process, step in plan.routers.items():
             self.hosts[self.host_of[process]].routers[process] = self._router(step)
 
-    def _rings_of_a_replica(self, router: int) -> int:
-        return len(self._inputs[router]) + len(self.outputs[router])
+    def _rings_of_a_replica(self, router: int) -> tuple[int, int]:
+        step = self._plan.routers[router]
+        inputs, outputs = len(self._inputs[router]), len(self.outputs[router])
+        return inputs + self.sends_items(step), outputs + len(step.stream_inputs)
+
+    def sends_items(self, step: Step) -> bool:
+        return bool(self.credits_for(step))
+
+    def credits_for(self, step: Step) -> list[int]:
+        """The rings on which the readers of the step's items give credit back."""
+        edges = filter(None, map(self.edge_of.get, step.results()))
+        return [self._credit_rings[e.value, each] for e in edges for each in e.reading_steps]
+
+    def credit_from(self, step: Step | None, value: Value) -> Spec:
+        """Where a reader of a stream gives credit back. None stands for the driver."""
+        reader, number = (step.process, step.id) if step else (DRIVER, None)
+        writer = self._local(reader, (self.edge_of[value].writer,))
+        return dict(ring=self._credit_rings[value, number], readers=writer)
 
     def slots_of(self, router: int) -> range:
         """The process numbers of a stage's replicas."""
         return range(first := self._first_slots[router][0], first + MOST_REPLICAS)
 
     def rings_of(self, router: int, slot: int) -> tuple[range, range]:
-        """Those of a replica's inputs, and those of its outputs."""
+        """Those that a replica reads, and those that it writes. In each, credit comes last."""
         first_slot, first_ring = self._first_slots[router]
-        start = first_ring + (slot - first_slot) * self._rings_of_a_replica(router)
-        inputs = range(start, start + len(self._inputs[router]))
-        return inputs, range(inputs.stop, inputs.stop + len(self.outputs[router]))
+        read, written = self._rings_of_a_replica(router)
+        start = first_ring + (slot - first_slot) * (read + written)
+        return range(start, start + read), range(start + read, start + read + written)
 
     def _router(self, step: Step) -> Spec:
         inputs, edges = self._inputs[step.process], self.outputs[step.process]
@@ -108,22 +139,41 @@ class Topology:
         alarm = dict(ring=alarm_ring(self._plan, step.process), branches=[])
         reaches_driver = any(DRIVER in edge.readers for edge in edges)
         balancing = step.stage or Balancing(None, None, 0, 0)
+        if streaming := step.streaming:
+            # A replica makes its own batches, of the items of all the streams that it has.
+            balancing = replace(balancing, batch_size=None, batch_wait=0)
         return dict(
             process=step.process,
             step=step.id,
             inputs=[self.edge_of[value].id for value in inputs],
             outputs=list(map(output, edges)),
             alarm=[]
-            if reaches_driver
+            if reaches_driver or streaming
             else [dict(alarm, readers=self._local(step.process, (DRIVER,)))],
             needed=range(len(step.awaits if step.is_choice else inputs)),
             condition=chosen[:2],
             batch_size=balancing.batch_size or 1,
             batch_wait=balancing.batch_wait_nanoseconds,
             retries=balancing.retries,
+            streams=[
+                dict(input=inputs.index(value), credit=self.credit_from(step, value))
+                for value in step.stream_inputs
+            ],
+            credits=self.credits_for(step),
+            empty_branches=[inputs.index(value) for value in streaming.nothing]
+            if streaming
+            else [],
+            makes_items=self.sends_items(step),
+            has_streams=streaming is not None,
+            answers_each_item=bool(
+                streaming
+                and streaming.is_per_item
+                and not streaming.generates
+                and self.sends_items(step)
+            ),
         )
 
-    def _lay(self, ring: int, writer: int, readers: tuple[int, ...], is_alarm: bool) -> None:
+    def _lay(self, ring: int, writer: int, readers: tuple[int, ...], may_be_late: bool) -> None:
         home = self.hosts[self.host_of[writer]]
         home.bells[writer].update(self._local(writer, readers))
         elsewhere: dict[int, list[int]] = defaultdict(list)
@@ -133,13 +183,16 @@ class Topology:
         if elsewhere:
             home.exports.append(dict(ring=ring, hosts=list(elsewhere)))
         for host, processes in elsewhere.items():
-            self.hosts[host].imports.append(dict(ring=ring, readers=processes, is_alarm=is_alarm))
+            self.hosts[host].imports.append(
+                dict(ring=ring, readers=processes, may_be_late=may_be_late)
+            )
             self.hosts[host].peers.add(home.index)
             home.peers.add(host)
 
     def _local(self, writer: int, readers: tuple[int, ...]) -> tuple[int, ...]:
         host = self.host_of[writer]
-        return tuple({each if self.host_of[each] == host else self.gateway for each in readers})
+        near = tuple(each for each in readers if self.host_of[each] == host)
+        return near if near == readers else (*near, self.gateway)
 
     def is_with_driver(self, process: int) -> bool:
         return self.host_of[process] == DRIVERS_HOST

@@ -66,13 +66,17 @@ class Budget:
 _default_budget: "weakref.WeakValueDictionary[int, Budget]" = weakref.WeakValueDictionary()
 
 
+def default_limit() -> int:
+    return this_process.memory_of_container() // 2
+
+
 def budget_for(max_memory: int | None) -> Budget:
     """Of the graphs that this process sets up, those without a limit of their own share one."""
     if max_memory is not None:
         return Budget(max_memory)
     budget = _default_budget.get(os.getpid())
     if budget is None:
-        budget = Budget(this_process.memory_of_container() // 2)
+        budget = Budget(default_limit())
         _default_budget[os.getpid()] = budget
     return budget
 

@@ -18,7 +18,6 @@ from ray.exceptions import ActorDiedError
 
 import ray_asyncdag
 from ray_asyncdag import InputNode, MultiOutputNode, NoReplicaError, allreduce, stage
-from ray_asyncdag.driver.supervision import stalls
 from tests.helpers import HANG_SECONDS, eventually, graph_mappings, refuse_odd, run
 
 
@@ -243,13 +242,10 @@ def test_replicas_rejoin_when_the_graph_restarts(workers, new_worker, compiled):
     assert list(graph.map(range(50))) == list(range(50))
 
 
-def test_every_view_of_a_graph_shows_its_stage(
-    workers, compiled, gate, tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.5)
+def test_every_view_of_a_graph_shows_its_stage(workers, compiled, gate, tmp_path, caplog):
     staged = stage([w.apply for w in workers[:2]], max_batch_size=4, max_in_flight=1)
     with InputNode() as inp:
-        graph = compiled(ray_asyncdag.when(inp, staged.bind(gate, inp)))
+        graph = compiled(ray_asyncdag.when(inp, staged.bind(gate, inp)), stall_warning_s=0.5)
     with graph.timeline() as timeline:
         futures = [graph.submit(number) for number in range(20)]
         eventually(lambda: "queued for its 2 replicas" in caplog.text)

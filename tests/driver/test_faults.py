@@ -16,7 +16,7 @@ from ray.dag import InputNode
 from ray.exceptions import ActorDiedError, RayActorError, RayChannelError
 
 import ray_asyncdag
-from ray_asyncdag.driver.supervision import stalls
+from ray_asyncdag.driver.session import actor_set
 from tests.helpers import HANG_SECONDS, Worker, chain, eventually, fan, graph_mappings, run
 
 
@@ -201,9 +201,8 @@ def test_results_outlive_ray_itself(run_script):
     """)
 
 
-def test_a_long_stall_logs_once_who_waits_for_whom(workers, compiled, gate, caplog, monkeypatch):
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.1)
-    ref = compiled(chain((workers[0], gate), workers[1])).execute(0)
+def test_a_long_stall_logs_once_who_waits_for_whom(workers, compiled, gate, caplog):
+    ref = compiled(chain((workers[0], gate), workers[1]), stall_warning_s=0.1).execute(0)
     eventually(lambda: "has stalled" in caplog.text)
     time.sleep(1.2)
     (message,) = caplog.messages
@@ -220,7 +219,7 @@ def test_ctrl_c_ends_a_compile_that_waits_for_an_unplaced_actor(
         eventually(lambda: "is not placed: it needs {'missing': 1.0}" in caplog.text)
         os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(actor_set, "_EXPLAIN_AFTER_SECONDS", 0.2)
     unplaced = Worker.options(resources={"missing": 1}).remote()
     threading.Thread(target=interrupt_once_logged).start()
     with pytest.raises(KeyboardInterrupt):

@@ -62,10 +62,11 @@ void verify(Arena& arena, BlockId block, std::uint64_t number) {
   }
 }
 
-void send(Ring& ring, BlockId block, std::uint64_t number) {
-  ring.next().envelope.execution = number;
-  std::memcpy(ring.next().body, &block, sizeof block);
-  ring.publish();
+void send(Ring& ring, BlockId block, std::uint64_t number, std::size_t readers = 1) {
+  Slot& slot = ring.free_slot();
+  slot.envelope.execution = number;
+  std::memcpy(slot.body, &block, sizeof block);
+  ring.publish(slot, readers);
 }
 
 BlockId receive(Ring& ring, Arena& arena, std::uint64_t number) {
@@ -120,7 +121,7 @@ void run_driver(Region& region, const std::vector<Doorbell>& bells) {
     if (sent < kMessages && sent - retired < kWindow && (sent == retired || random() % 2)) {
       const BlockId block = allocate(arena, random, sent);
       arena.add_leases_for_others(block, kReaders - 1);
-      send(outbox, block, sent++);
+      send(outbox, block, sent++, kReaders);
       for (std::uint32_t process = 1; process <= kReaders; ++process) bells[process].ring();
       continue;
     }

@@ -14,6 +14,7 @@ SOURCES = ROOT / "tests" / "native"
 SAFEGUARDS = {
     "doorbell": "WINDOW PUBLISH_ORDER RING_ORDER COUNT_FIRST RECHECK ARM_RECHECK CLOSE",
     "requests": "WINDOW ALL_INPUTS ALL_OUTPUTS NO_REPLICA ORPHANS",
+    "streams": "CREDIT STOPPED_READER ALL_ENDS STALE",
 }
 needs_spin = pytest.mark.skipif(not shutil.which("spin"), reason="needs spin: apt install spin")
 

@@ -24,14 +24,22 @@ from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.compiler.plan import DRIVER
 from ray_asyncdag.protocol.topology import Topology
 from ray_asyncdag.transport import network
-from tests.api import test_differential, test_random_requests, test_refs, test_unordered
+from tests.api import (
+    test_differential,
+    test_random_requests,
+    test_random_streams,
+    test_refs,
+    test_unordered,
+)
 from tests.api.test_errors import *  # noqa: F403
 from tests.api.test_graphs import *  # noqa: F403
 from tests.api.test_stages import *  # noqa: F403
+from tests.api.test_streams import *  # noqa: F403
 from tests.api.test_when import *  # noqa: F403
 from tests.codec import test_arrays
 from tests.codec.test_codec import *  # noqa: F403
 from tests.compiler.test_compiler import Unplaced, plan_of
+from tests.direct_calls import test_direct
 from tests.driver import test_faults, test_object_refs, test_resources
 from tests.helpers import (
     HANG_SECONDS,
@@ -60,6 +68,10 @@ test_timeline = test_observe.test_a_trace_has_one_event_a_call_and_arrows_that_p
 test_threads = test_refs.test_threads_share_a_graph
 test_late_ref = test_object_refs.test_a_ref_made_by_an_actor_reaches_the_driver_late
 threaded = test_random_requests.threaded
+wrap = test_direct.wrap
+test_direct_program = test_direct.test_a_random_program_gives_what_plain_handles_give
+test_direct_restart = test_direct.test_a_handle_follows_a_restart
+test_direct_anywhere = test_direct.test_a_handle_works_in_any_process_and_on_its_own_actor
 test_deadlines = test_unordered.test_requests_past_their_deadline_do_not_run
 test_pauses = test_unordered.test_no_request_sees_mixed_versions_across_a_pause
 test_too_large = test_resources.test_a_message_over_the_limit_is_refused_and_the_graph_lives
@@ -105,6 +117,11 @@ def test_a_random_service(workers, threaded, new_worker, compiled, seed):
     test_random_requests.test_a_random_service_agrees_with_plain_evaluation(
         workers, threaded, new_worker, compiled, seed
     )
+
+
+@pytest.mark.parametrize("seed", range(100, 115))
+def test_a_random_stream(streamers, compiled, seed):
+    test_random_streams.test_a_random_stream_agrees_with_plain_generators(streamers, compiled, seed)
 
 
 def bytes_received(pid):

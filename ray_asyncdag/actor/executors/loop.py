@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 import types
-from collections.abc import Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -15,6 +15,7 @@ from ray_asyncdag._native import MEMORY_RETRY_SECONDS, State
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
 from ray_asyncdag.actor import profilers
+from ray_asyncdag.actor.executors.pending import Items, as_async_generator, as_generator
 from ray_asyncdag.actor.executors.result_gate import ResultGate
 from ray_asyncdag.actor.executors.thread import OnEnd
 from ray_asyncdag.base.background import Tasks
@@ -41,16 +42,34 @@ class LoopExecutor:
         """Graph calls run on the thread that runs plain calls, so they have its settings."""
         self._gate = self._gate or ResultGate(_default_loop(this_actor.instance()))
 
-    def method(self, instance: object, name: str, is_ordered: bool) -> Method:
+    def method(
+        self, instance: object, name: str, is_ordered: bool, starts_in_order: bool = False
+    ) -> Method:
+        """With `starts_in_order`, a plain method cannot overtake a task that has yet to start."""
         method = this_actor.bound_method(instance, name)
         if (loop := this_actor.event_loop(instance, name)) is not _default_loop(instance):
             return _on_other_loop(method, loop)
         # Programs rely on a low limit to keep even their plain methods from running meanwhile.
         has_low_limit = not is_ordered and self.concurrency < _DEFAULT_CONCURRENCY
-        return _as_coroutine(method) if has_low_limit else method
+        is_task = (has_low_limit or starts_in_order) and not inspect.iscoroutinefunction(method)
+        return _as_coroutine(method) if is_task else method
 
-    def slot(self, is_ordered: bool) -> AbstractAsyncContextManager[Any]:
-        return contextlib.nullcontext() if is_ordered else self._slots
+    def generator(self, instance: object, name: str) -> Method:
+        method, loop = (
+            this_actor.bound_method(instance, name),
+            this_actor.event_loop(instance, name),
+        )
+        is_elsewhere = loop is not _default_loop(instance)
+
+        def begin(*args: Any, **kwargs: Any) -> Items:
+            if not inspect.isasyncgen(items := method(*args, **kwargs)):
+                items = as_async_generator(as_generator(items))
+            return Items(_items_from(loop, items) if is_elsewhere else items, True)
+
+        return begin
+
+    def slot(self, is_limited: bool) -> AbstractAsyncContextManager[Any]:
+        return self._slots if is_limited else contextlib.nullcontext()
 
     def gated(self, coroutine: Any) -> Awaitable[Any]:
         assert self._gate is not None
@@ -114,6 +133,21 @@ def _on_other_loop(method: Method, loop: asyncio.AbstractEventLoop) -> Method:
     return call
 
 
+async def _items_from(loop: asyncio.AbstractEventLoop, items: Any) -> AsyncGenerator[Any, None]:
+    async def advance(step: Callable[[], Awaitable[Any]]) -> Any:
+        async with is_idle:
+            return await step()
+
+    # A cancelled step may still be unwinding when the generator is to be closed.
+    is_idle, there = asyncio.Lock(), _on_other_loop(advance, loop)
+    try:
+        with contextlib.suppress(StopAsyncIteration):
+            while True:
+                yield await there(items.__anext__)
+    finally:
+        await there(items.aclose)
+
+
 async def _outcome(call: Awaitable[Any]) -> tuple[Any, BaseException | None]:
     """A task that raised SystemExit would stop the whole loop."""
     try:
@@ -138,7 +172,11 @@ async def _serve(program: _native.Program, gate: ResultGate, rung: asyncio.Event
             if (state := program.serve_for_a_turn()) is State.OVER:
                 return
             if state is State.STUCK or state is State.SUSPENDED:
+                due = program.seconds_until_due
+                timer = None if due is None else loop.call_later(due, rung.set)
                 await rung.wait()
+                if timer is not None:
+                    timer.cancel()
             else:
                 await asyncio.sleep(MEMORY_RETRY_SECONDS if state is State.SHORT_OF_MEMORY else 0)
     finally:

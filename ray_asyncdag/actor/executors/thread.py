@@ -4,26 +4,16 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
 from ray_asyncdag.actor import profilers, thread_settings
+from ray_asyncdag.actor.executors.pending import Items, ThreadedCall, ThreadLimit, as_generator
 from ray_asyncdag.actor.tensors import in_transit
 
 OnEnd = Callable[[BaseException | None], None]
-
-
-@dataclass(slots=True)
-class ThreadedCall:
-    """What a threaded actor's step returns in an unordered graph, to have another thread run it."""
-
-    work: Callable[[], Any]
-    concurrency: int
-    # Shared by all the actor's graphs.
-    slots: threading.Semaphore
 
 
 class ThreadExecutor:
@@ -33,7 +23,7 @@ class ThreadExecutor:
     def __init__(self) -> None:
         self.lock: _native.ActorLock | None = None
         self.concurrency = count if (count := this_actor.max_concurrency()) > 1 else None
-        self._slots = threading.Semaphore(count)
+        self._limit = ThreadLimit(count, threading.Semaphore(count)) if count > 1 else None
         self._mutex = threading.Lock()
         self._programs: dict[_native.Program, OnEnd] = {}
         self._thread: threading.Thread | None = None
@@ -55,12 +45,20 @@ class ThreadExecutor:
             self._settings_to_apply |= thread_settings.changes(self._settings_seen, settings)
             self._settings_seen = settings
 
-    def method(self, instance: object, name: str, is_ordered: bool) -> Method:
+    def method(
+        self, instance: object, name: str, is_ordered: bool, starts_in_order: bool = False
+    ) -> Method:
         method = this_actor.bound_method(instance, name)
-        if is_ordered or (count := self.concurrency) is None:
+        if is_ordered or (limit := self._limit) is None:
             return method
         return lambda *args, **kwargs: ThreadedCall(
-            functools.partial(method, *args, **kwargs), count, self._slots
+            functools.partial(method, *args, **kwargs), limit
+        )
+
+    def generator(self, instance: object, name: str) -> Method:
+        method, limit = this_actor.bound_method(instance, name), self._limit
+        return lambda *args, **kwargs: Items(
+            as_generator(method(*args, **kwargs)), bool(limit), limit
         )
 
     def wake(self, program: _native.Program) -> None:

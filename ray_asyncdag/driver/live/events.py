@@ -7,13 +7,11 @@ once the graph has ended.
 import functools
 from collections import deque
 
-from ray.exceptions import ActorDiedError
-
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.base.background import Notifier, logger
 from ray_asyncdag.compiler.plan import Plan
 from ray_asyncdag.driver.live import selecting
-from ray_asyncdag.errors import GraphDeadlockError, NoReplicaError
+from ray_asyncdag.errors import GraphDeadlockError
 from ray_asyncdag.protocol import failures
 from ray_asyncdag.protocol.control import HeldRefs
 
@@ -40,17 +38,7 @@ class DriverEvents:
             )
 
     def describe_loss(self, step: int, has_replica_died: bool) -> Exception:
-        name = self._stages[step]
-        if not has_replica_died:
-            return NoReplicaError(
-                f"Every replica of {name} has died or was removed. Add one with the stage's add()."
-            )
-        error = ActorDiedError()
-        error.error_msg = (
-            f"A replica of {name} died while it held this execution. Give the stage max_retries "
-            "to have such executions run again on another replica."
-        )
-        return error
+        return failures.of_loss(self._stages[step], has_replica_died)
 
     def log_unretrieved(self, execution: int, report: failures.Report | Exception) -> None:
         method, text, *_ = ("A stage", str(report)) if isinstance(report, Exception) else report

@@ -15,6 +15,7 @@ from ray_asyncdag.base.background import call_on, running_loop
 # The doorbell's eventfd is never read. Each listener hears each write through an epoll of its own.
 EACH_WRITE = select.EPOLLIN | select.EPOLLET
 _POLL_SECONDS = 0.001
+_FEW = 8
 
 
 # The open listeners of each loop, so that none lingers while another has news.
@@ -24,6 +25,10 @@ _on_loop: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.WeakSet[
 
 
 class Watched(Protocol):
+    @property
+    def index(self) -> int | None:
+        """The execution whose news alone can make it done, if there is one."""
+
     def done(self) -> bool:
         """May turn true only with the driver's progress, or before `Listeners.look_again`."""
 
@@ -32,8 +37,8 @@ Callback = Callable[[Any], object]
 
 
 class Condition:
-    def __init__(self, holds: Callable[[], bool]) -> None:
-        self.done = holds
+    def __init__(self, holds: Callable[[], bool], index: int | None) -> None:
+        self.done, self.index = holds, index
 
 
 class Listener:
@@ -47,7 +52,11 @@ class Listener:
         self.submitters: deque[asyncio.Event] = deque()
         self.driver = driver
         self.watched: dict[Any, list[tuple[Callback, contextvars.Context]]] = {}
-        self._is_scheduled = False
+        # A thousand may wait at once, so only the new ones and those with news are looked at.
+        self._unsorted: dict[Any, None] = {}
+        self._by_index: dict[int, dict[Any, None]] = {}
+        self._changes_seen, self._requests_to_look = driver.changes, 0
+        self._looks_at_all = self._is_scheduled = False
         self._is_reading = False
         # Not a caller's, which a callback may need to enter.
         self._context = contextvars.Context()
@@ -60,6 +69,7 @@ class Listener:
                 self._neighbours.add(self)
 
     def watch(self, watched: Watched, callback: Callback, context: contextvars.Context) -> None:
+        self._unsorted[watched] = None
         self.watched.setdefault(watched, []).append((callback, context))
         if not self._is_scheduled:
             self.schedule()
@@ -69,12 +79,20 @@ class Listener:
         before = len(callbacks)
         callbacks[:] = [entry for entry in callbacks if entry[0] != callback]
         if not callbacks:
-            self.watched.pop(watched, None)
+            self._forget(watched)
         return before - len(callbacks)
 
-    async def until(self, holds: Callable[[], bool]) -> None:
+    def _forget(self, watched: Any) -> None:
+        self.watched.pop(watched, None)
+        self._unsorted.pop(watched, None)
+        if self._by_index and (others := self._by_index.get(watched.index)):
+            others.pop(watched, None)
+            if not others:
+                del self._by_index[watched.index]
+
+    async def until(self, holds: Callable[[], bool], index: int | None = None) -> None:
         """Always suspends. `holds` may change only with the driver's progress."""
-        condition: Any = Condition(holds)
+        condition: Any = Condition(holds, index)
         future = self.loop.create_future()
 
         def wake(_: object) -> None:
@@ -85,7 +103,11 @@ class Listener:
         try:
             await future
         finally:
-            self.watched.pop(condition, None)
+            self._forget(condition)
+
+    def look_at_all(self, at_once: bool = False) -> None:
+        self._looks_at_all, self._requests_to_look = True, self._requests_to_look + 1
+        self.poll() if at_once else self.schedule()
 
     def schedule(self) -> None:
         if not self._is_scheduled:
@@ -113,9 +135,27 @@ class Listener:
             return []
         return [each.driver for each in self._neighbours if each.watched and each is not self]
 
-    def _notify_done(self) -> bool:
+    def _find_done(self) -> list[Any]:
         self.driver.drain()
-        done = [watched for watched in self.watched if watched.done()]
+        seen, self._changes_seen = self._changes_seen, self.driver.changes
+        if len(self.watched) <= _FEW and not self._by_index:
+            return [watched for watched in self.watched if watched.done()]
+        changed = None if self._looks_at_all else self.driver.changed_since(seen)
+        # Ctrl-C may come before all that are done have been told.
+        self._looks_at_all = True
+        if changed is None:
+            candidates = dict.fromkeys(self.watched)
+        else:
+            news = (watched for index in changed for watched in self._by_index.get(index, ()))
+            candidates = dict.fromkeys([*news, *self._unsorted])
+        for watched in [each for each in self._unsorted if each.index is not None]:
+            self._by_index.setdefault(watched.index, {})[watched] = None
+            del self._unsorted[watched]
+        return [watched for watched in candidates if watched.done()]
+
+    def _notify_done(self) -> bool:
+        requests = self._requests_to_look
+        done = self._find_done()
         if done:
             _native.note_woken(len(done))
         for watched in done:
@@ -129,7 +169,8 @@ class Listener:
                         message = f"Exception in callback {callback!r}"
                         self.loop.call_exception_handler({"message": message, "exception": error})
             if not self.watched.get(watched):
-                self.watched.pop(watched, None)
+                self._forget(watched)
+        self._looks_at_all = requests != self._requests_to_look
         return bool(done)
 
     def _park(self) -> None:
@@ -155,7 +196,7 @@ class Listener:
             epoll.close()
             self._neighbours.discard(self)
         if self.watched and not self.loop.is_closed():
-            self.schedule()
+            self.look_at_all()
 
 
 class Listeners:
@@ -180,15 +221,15 @@ class Listeners:
         """Any thread may call this."""
         for listener in list(self._by_loop.values()):
             if listener.loop is running_loop():
-                listener.schedule()
+                listener.look_at_all()
             else:
-                call_on(listener.loop, listener.schedule)
+                call_on(listener.loop, listener.look_at_all)
 
     def wake_all(self) -> None:
         """Ctrl-C on a loop's thread can lose a wake-up."""
         for listener in list(self._by_loop.values()):
             if listener.watched and listener.loop.is_running():
-                call_on(listener.loop, listener.poll)
+                call_on(listener.loop, listener.look_at_all, True)
 
     def forget_closed_loops(self) -> None:
         for loop in list(self._by_loop):

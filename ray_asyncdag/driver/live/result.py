@@ -12,7 +12,7 @@ from ray_asyncdag.protocol import failures
 # A value and None, or None and an error.
 Outcome = tuple[Any, BaseException | None]
 
-_CANCELLED = TaskCancelledError(error_message="The execution was cancelled.")
+CANCELLED = TaskCancelledError(error_message="The execution was cancelled.")
 
 
 class Owner(Protocol):
@@ -29,6 +29,10 @@ class Result:
         self.execution = execution
         self.output = output
 
+    @property
+    def index(self) -> int:
+        return self.execution.index
+
     def done(self) -> bool:
         return self.execution.is_done(self.output)
 
@@ -37,7 +41,7 @@ class Result:
 
     def cancel_execution(self) -> bool:
         """False in an ordered graph, and if it has settled already."""
-        return self.execution.cancel(_CANCELLED)
+        return self.execution.cancel(CANCELLED)
 
     def is_cancelled(self) -> bool:
         return self.execution.is_cancelled
@@ -51,7 +55,7 @@ class Result:
         if not self.done():
             # A task that suspended on this object would run our Python as it does so. Ctrl-C there
             # would leave a task that nothing can wake or cancel.
-            yield from listener.until(self.done).__await__()
+            yield from listener.until(self.done, self.execution.index).__await__()
         elif is_turn_over():
             listener.schedule()
             yield
@@ -63,13 +67,21 @@ class Result:
     def value(self, is_for_plain_get: bool = False) -> Any:
         """Once it is done, this decodes a new copy of the value, or raises the error."""
         if (value := self.execution.value(self.output)) is NO_VALUE:
-            raise failures.as_error(self.execution.failure(self.output), is_for_plain_get)
+            raise failures.as_error(self.failure(), is_for_plain_get)
         return value
+
+    def failure(self) -> Any:
+        """The exception that abandoned it, the report of a method's exception, or None."""
+        return self.execution.failure(self.output)
+
+    def error(self) -> BaseException | None:
+        failure = self.failure()
+        return None if failure is None else failures.as_error(failure)
 
     def outcome(self) -> Outcome:
         try:
             if (value := self.execution.value(self.output)) is NO_VALUE:
-                return None, failures.as_error(self.execution.failure(self.output))
+                return None, failures.as_error(self.failure())
         except Exception as error:
             return None, error
         return value, None

@@ -6,7 +6,7 @@ import math
 import time
 from typing import Any
 
-from ray_asyncdag._native import Execution
+from ray_asyncdag._native import PLAIN, Execution
 from ray_asyncdag._ray.compiled_graph import RayChannelTimeoutError
 from ray_asyncdag.base.deadline import Deadline
 from ray_asyncdag.driver.live import registry
@@ -24,9 +24,9 @@ _MEMORY_PAUSES = (0.001, 0.01, 0.1)
 class _Attempt:
     """One submit, tried as often as it takes."""
 
-    def __init__(self, graph: LiveGraph, args: Args, kwargs: Kwargs, is_barrier: bool) -> None:
+    def __init__(self, graph: LiveGraph, args: Args, kwargs: Kwargs, kind: int) -> None:
         self._graph = graph
-        self._call = args, kwargs, is_barrier
+        self._call = args, kwargs, kind
         self._pauses = list(_MEMORY_PAUSES)
         self.seen_progress = 0
         # How long to sleep before the next try, or None to wait for progress.
@@ -56,14 +56,14 @@ class _Attempt:
         return None
 
 
-def submit(graph: LiveGraph, args: Args, kwargs: Kwargs, is_barrier: bool = False) -> Execution:
-    outcome = graph.driver.submit(args, kwargs, is_barrier)
-    return wait_and_submit(graph, args, kwargs, is_barrier) if isinstance(outcome, int) else outcome
+def submit(graph: LiveGraph, args: Args, kwargs: Kwargs, kind: int = PLAIN) -> Execution:
+    outcome = graph.driver.submit(args, kwargs, kind)
+    return wait_and_submit(graph, args, kwargs, kind) if isinstance(outcome, int) else outcome
 
 
-def wait_and_submit(graph: LiveGraph, args: Args, kwargs: Kwargs, is_barrier: bool) -> Execution:
+def wait_and_submit(graph: LiveGraph, args: Args, kwargs: Kwargs, kind: int) -> Execution:
     graph.raise_if_paused_here(blocks_thread=True)
-    attempt = _Attempt(graph, args, kwargs, is_barrier)
+    attempt = _Attempt(graph, args, kwargs, kind)
     timeout = graph.options.submit_timeout
     deadline = Deadline(timeout)
     while (execution := attempt.run()) is None:
@@ -78,12 +78,14 @@ def wait_and_submit(graph: LiveGraph, args: Args, kwargs: Kwargs, is_barrier: bo
     return execution
 
 
-async def submit_async(graph: LiveGraph, args: Args, kwargs: Kwargs) -> Execution:
+async def submit_async(
+    graph: LiveGraph, args: Args, kwargs: Kwargs, kind: int = PLAIN
+) -> Execution:
     """Coroutines of one loop submit in order of arrival. One that is cancelled here never runs."""
     listener = graph.listeners.here()
     queue = listener.submitters
     if not queue:
-        outcome = graph.driver.submit_within_turn(args, kwargs)
+        outcome = graph.driver.submit_within_turn(args, kwargs, kind)
         if not isinstance(outcome, int):
             return outcome
     graph.raise_if_paused_here(blocks_thread=False)
@@ -95,7 +97,7 @@ async def submit_async(graph: LiveGraph, args: Args, kwargs: Kwargs) -> Executio
         while queue[0] is not my_turn:
             await my_turn.wait()
             my_turn.clear()
-        return await _submit_first_in_line(graph, listener, _Attempt(graph, args, kwargs, False))
+        return await _submit_first_in_line(graph, listener, _Attempt(graph, args, kwargs, kind))
     finally:
         was_first = queue[0] is my_turn
         queue.remove(my_turn)

@@ -8,7 +8,7 @@ from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan, Step
 from ray_asyncdag.compiler.stages import Replica
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
 from ray_asyncdag.driver.options import Options
-from ray_asyncdag.protocol.actor_plan import ActorPlan, TensorGroupPlan
+from ray_asyncdag.protocol.actor_plan import ActorPlan, StreamRings, TensorGroupPlan
 from ray_asyncdag.protocol.topology import Topology
 
 
@@ -56,7 +56,7 @@ def actor_plans(
     outgoing: dict[int, list[Edge]] = defaultdict(list)
     for edge in plan.edges:
         outgoing[edge.writer].append(edge)
-        for reader in edge.readers:
+        for reader in () if edge.reading_steps else edge.readers:
             incoming[reader].append(edge)
     return {
         process: ActorPlan(
@@ -69,6 +69,7 @@ def actor_plans(
             inboxes=[edge.id for edge in incoming[process]],
             is_ordered=plan.is_ordered,
             outboxes=[topology.outbox(edge) for edge in outgoing[process]],
+            streams={step.id: _stream_rings(step, topology) for step in steps if step.streaming},
             alarm=[topology.alarm(process)],
             bells=topology.bells_of(process),
             constants=_constants(steps, bindings),
@@ -78,6 +79,11 @@ def actor_plans(
     }
 
 
+def _stream_rings(step: Step, topology: Topology) -> StreamRings:
+    inputs = [(topology.edge_of[v].id, topology.credit_from(step, v)) for v in step.stream_inputs]
+    return StreamRings(inputs, topology.credits_for(step))
+
+
 def replica_plan(
     step: Step, bindings: Bindings, topology: Topology, slot: int, replica: Replica, is_near: bool
 ) -> ActorPlan:
@@ -85,17 +91,23 @@ def replica_plan(
     router, edges = step.process, topology.outputs[step.process]
     inputs, outputs = topology.rings_of(router, slot)
     reader = router if is_near else topology.gateway
+    ring_of = dict(zip(step.reads(), inputs, strict=False))
+    streams = [
+        (ring_of.pop(value), dict(ring=ring, readers=[reader]))
+        for value, ring in zip(step.stream_inputs, outputs[len(edges) :], strict=True)
+    ]
     return ActorPlan(
         process=slot,
         name=replica.name,
         steps=[replace(step, method=replica.method)],
-        incoming=[topology.edge_of[value] for value in step.reads()],
+        incoming=[topology.edge_of[value] for value in ring_of],
         outgoing=edges,
-        inboxes=list(inputs),
+        inboxes=[*ring_of.values()],
         outboxes=[
             dict(topology.outbox(edge), ring=ring, readers=[reader])
-            for edge, ring in zip(edges, outputs, strict=True)
+            for edge, ring in zip(edges, outputs, strict=False)
         ],
+        streams={step.id: StreamRings(streams, [*inputs[len(step.reads()) :]])},
         alarm=[],
         is_ordered=False,
         bells=[reader, slot],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_asyncdag.actor import calls, hub_calls
-from ray_asyncdag.base.batches import PLAIN_ACTORS_CALLS
+from ray_asyncdag.base.batches import NO_LIMIT, PLAIN_ACTORS_CALLS
 from ray_asyncdag.compiler.plan import Bindings, Step
 from ray_asyncdag.compiler.stages import Replica
 from ray_asyncdag.driver.options import Options
@@ -69,9 +69,7 @@ class Attachment:
             self.connections.add_actor(slot, DRIVERS_HOST, connection)
         else:
             await self._join_from_afar(replica, found_at, rings)
-        balancing = node.step.stage
-        most_calls = (balancing and balancing.in_flight) or location.concurrency
-        await node.call_routers("start_replica", slot, most_calls or PLAIN_ACTORS_CALLS)
+        await node.call_routers("start_replica", slot, _most_calls(node.step, location.concurrency))
         self.is_open = True
 
     async def _join(self, replica: Replica, address: Any, port: network.Port | None) -> None:
@@ -114,7 +112,13 @@ class Attachment:
             topology.hosts[0].shape,
             topology.gateway,
             exports=[dict(ring=ring, hosts=[ROUTERS_HOST]) for ring in outputs],
-            imports=[dict(ring=ring, readers=[slot], is_alarm=False) for ring in inputs],
+            imports=[dict(ring=ring, readers=[slot], may_be_late=False) for ring in inputs],
             bells={slot: {slot, topology.gateway}},
             peers={ROUTERS_HOST},
         )
+
+
+def _most_calls(step: Step, concurrency: int | None) -> int:
+    """A stream that nobody reads must not keep others from its replica."""
+    given = step.stage.in_flight if step.stage and not step.stream_inputs else None
+    return given or (NO_LIMIT if step.streaming else concurrency or PLAIN_ACTORS_CALLS)

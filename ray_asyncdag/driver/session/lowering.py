@@ -1,8 +1,17 @@
 """Lowers the driver's part of a Plan to what the native driver is built from."""
 
-from ray_asyncdag.compiler.plan import DRIVER, Argument, Bindings, Constant, Edge, Plan, Signature
+from ray_asyncdag.compiler.plan import (
+    ANY_METHOD,
+    DRIVER,
+    Argument,
+    Bindings,
+    Constant,
+    Edge,
+    Plan,
+    Signature,
+)
 from ray_asyncdag.driver.options import Options
-from ray_asyncdag.protocol.topology import Spec
+from ray_asyncdag.protocol.topology import Spec, Topology, alarm_ring
 
 _DEFAULT_WINDOW = 64
 # Batches and concurrent calls need more executions to keep them full.
@@ -10,6 +19,7 @@ _DEFAULT_UNORDERED_WINDOW = 1024
 _LARGEST_WINDOW = 4096
 # Every edge has a slot for each execution in the window, so huge graphs get a smaller one.
 _MOST_SLOTS = 1 << 17
+_WEIGHT_OF_A_STREAM = 4
 _SMALLEST_DEFAULT_WINDOW = 16
 
 
@@ -38,6 +48,20 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> Spec:
         is_ordered=plan.is_ordered,
         has_independent_outputs=options.independent_outputs,
         stops_on_error=options.on_error == "stop",
+        # A direct call gets items only if it asks for a stream.
+        streams=[]
+        if plan.steps and plan.steps[0].method == ANY_METHOD
+        else [position for position, edge in enumerate(sinks) if edge.reading_steps],
+    )
+
+
+def lower_connection(plan: Plan, topology: Topology) -> Spec:
+    sinks = sinks_of(plan)
+    return dict(
+        inputs=[topology.outbox(edge) for edge in plan.edges if edge.writer == DRIVER],
+        sinks=[edge.id for edge in sinks],
+        alarms=[alarm_ring(plan, process) for process in range(DRIVER + 1, len(plan.names))],
+        credits=[topology.credit_from(None, e.value) if e.reading_steps else None for e in sinks],
     )
 
 
@@ -60,4 +84,5 @@ def window_of(plan: Plan, options: Options) -> int:
     if options.max_inflight_executions is not None:
         return min(options.max_inflight_executions, _LARGEST_WINDOW)
     default = _DEFAULT_WINDOW if plan.is_ordered else _DEFAULT_UNORDERED_WINDOW
-    return max(_SMALLEST_DEFAULT_WINDOW, min(default, _MOST_SLOTS // len(plan.edges)))
+    edges = sum(_WEIGHT_OF_A_STREAM if edge.reading_steps else 1 for edge in plan.edges)
+    return max(_SMALLEST_DEFAULT_WINDOW, min(default, _MOST_SLOTS // edges))

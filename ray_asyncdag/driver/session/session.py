@@ -25,13 +25,13 @@ from ray_asyncdag.driver.session.actor_plans import actor_plans
 from ray_asyncdag.driver.session.actor_set import ActorSet
 from ray_asyncdag.driver.session.attachment import Attachment, StageNode
 from ray_asyncdag.driver.session.connections import Connections, Faults, OnSignal
-from ray_asyncdag.driver.session.lowering import sinks_of, window_of
+from ray_asyncdag.driver.session.lowering import lower_connection, window_of
 from ray_asyncdag.driver.session.planner import Planner
 from ray_asyncdag.driver.session.replicas import ReplicaGroup
 from ray_asyncdag.driver.session.setup import Setup
 from ray_asyncdag.protocol.control import Signal
 from ray_asyncdag.protocol.hub import Hub
-from ray_asyncdag.protocol.topology import DRIVERS_HOST, Topology, alarm_ring
+from ray_asyncdag.protocol.topology import DRIVERS_HOST, Topology
 from ray_asyncdag.transport import network, shared_memory
 
 _ANSWER_SECONDS = 1.0
@@ -105,9 +105,7 @@ class Session:
                 self.stages[router] = ReplicaGroup(node, stage, self._on_replica_crash)
             await asyncio.gather(*(group.start(is_first) for group in self.stages.values()))
             bells = {process: hub.eventfds[process] for process in topology.bells_of(DRIVER)}
-            inputs = [topology.outbox(edge) for edge in plan.edges if edge.writer == DRIVER]
-            alarms = [alarm_ring(plan, each) for each in range(DRIVER + 1, len(plan.names))]
-            driver.connect(self.memory, bells, inputs, [edge.id for edge in sinks_of(plan)], alarms)
+            driver.connect(self.memory, bells, lower_connection(plan, topology))
         except Exception:
             # Clients that were turned away do not know why.
             hub.raise_if_unable_to_admit()

@@ -13,7 +13,6 @@ from ray_asyncdag.base.background import logger
 from ray_asyncdag.compiler.plan import Plan, Result
 from ray_asyncdag.driver.session.session import Activities, Session
 
-STALL_SECONDS = 10.0
 _MOST_LINES = 20
 _ANSWER_SECONDS = 2.0
 
@@ -21,8 +20,8 @@ _ANSWER_SECONDS = 2.0
 class StallLog:
     """Logs each different stall once."""
 
-    def __init__(self, graph_id: str, session: Session) -> None:
-        self._graph_id, self._session = graph_id, session
+    def __init__(self, graph_id: str, session: Session, seconds: float | None) -> None:
+        self._graph_id, self._session, self._seconds = graph_id, session, seconds
         self._finished = 0
         self._since = time.monotonic()
         self._logged: set[tuple[str, ...]] = set()
@@ -31,11 +30,12 @@ class StallLog:
         """In an unordered graph, one long execution is no stall while others finish."""
         session, plan = self._session, self._session.plan
         finished = driver.retired if plan.is_ordered else driver.executions - driver.unfinished
+        finished += driver.items
         if not driver.unfinished or finished != self._finished:
             self._finished, self._since = finished, time.monotonic()
             return
         waited = time.monotonic() - self._since
-        if waited < STALL_SECONDS:
+        if self._seconds is None or waited < self._seconds:
             return
         if plan.is_ordered:
             found = who_waits(plan, await session.activities(plan.actors), driver.retired)

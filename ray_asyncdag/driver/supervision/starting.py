@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import ray
-from ray.dag import DAGNode
 
 from ray_asyncdag._ray import actors
 from ray_asyncdag.actor import calls
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.codec import hooks
-from ray_asyncdag.compiler.passes import read_dag
+from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.driver.options import Options
 from ray_asyncdag.driver.session.actor_set import ActorSet
@@ -37,19 +36,26 @@ def _naming_ulimit() -> Iterator[None]:
 
 
 @_naming_ulimit()
-def start_graph(dag: DAGNode, options: Options, owner_for: Callable[[LiveGraph], _Owner]) -> _Owner:
+def start_graph(
+    plan: Plan,
+    bindings: Bindings,
+    options: Options,
+    owner_for: Callable[[LiveGraph], _Owner],
+    is_in_background: bool = False,
+) -> _Owner:
     """The owner exists before the graph runs, so dropping it ends the graph after any Ctrl-C."""
-    plan, bindings = read_dag(dag, options.ordered)
     if not plan.is_ordered and options.on_error == "stop":
         raise ValueError(
             'on_error="stop" needs an ordered graph, in which it is clear which executions came '
-            "before the failure. Leave it out, or use no stage and no ordered=False."
+            "before the failure. Leave it out, or use no stage, no stream and no ordered=False."
         )
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running. Call ray.init() and create the actors again.")
     hooks.set_up()
     forking.set_up()
-    own_process = bindings.process_by_actor_id.get(actors.own_actor_id() or "")
+    # An actor that compiles in the background can take the calls that set it up, like any other.
+    own_id = None if is_in_background else actors.own_actor_id()
+    own_process = bindings.process_by_actor_id.get(own_id or "")
     if own_process is not None:
         _prepare_own_actor(bindings.actors[own_process])
     actor_set = ActorSet(bindings.actors, plan.names, own_process)

@@ -199,7 +199,8 @@ class Supervision:
 
     async def _tick(self, session: Session) -> None:
         graph, driver = self._graph, self._driver
-        idle_ticks, last_progress, stall_log = 0, -1, StallLog(graph.id, session)
+        stall_log = StallLog(graph.id, session, graph.options.stall_warning_s)
+        idle_ticks, last_progress = 0, -1
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._wake.set()
