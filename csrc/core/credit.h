@@ -17,6 +17,10 @@ inline int cost_of_item(std::size_t bytes, std::int64_t max_memory) {
   return bytes < unit ? 1 : std::min<std::size_t>(1 + bytes / unit, kCredit);
 }
 
+// STREAM-2: a step ends its own stream at once, since its readers may be holding up its inputs.
+// Items may then still be on their way to it, so it sends the driver a receipt once its inputs have
+// ended. A replica sends none, and waits for its router to end its inputs.
+
 // The writer's end.
 class Credit {
  public:

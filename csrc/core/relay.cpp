@@ -117,14 +117,14 @@ void Router::tend(Request& request) {
   if (relay.replica) feed_replica(request, replicas_.at(*relay.replica));
   for (std::size_t stream = 0; stream < relay.inputs.size(); ++stream) {
     Intake<Message>& items = relay.inputs[stream].items;
-    if (!is_wanted || relay.phase == Relay::Phase::kEnding) items.stop();
+    if (!is_wanted || relay.phase >= Relay::Phase::kEnding) items.stop();
     items.return_credit(credit_outputs_[stream], request.execution);
   }
-  // STREAM-2: an end waits for the ends of all inputs, which is ROUTE-1 for streams.
-  if (relay.phase == Relay::Phase::kEnding && request.arrived == inputs_.size() &&
-      relay.results[0].is_empty()) {
-    end(request);
-  }
+  if (relay.phase == Relay::Phase::kEnding && relay.results[0].is_empty()) end(request);
+  if (relay.phase != Relay::Phase::kDraining || request.arrived < inputs_.size()) return;
+  if (receipt_) receipt_->publish({.execution = request.execution}, "", 0);  // STREAM-2
+  relay.phase = Relay::Phase::kOver;
+  forget(request);
 }
 
 // Once the inputs that are no streams have arrived.
@@ -155,8 +155,10 @@ void Router::feed_replica(Request& request, Replica& replica) {
       if (keeps_items) input.unanswered.push_back(std::move(item));
       relay.has_passed_items = true;
     }
-    if (input.items.is_exhausted() && !std::exchange(input.has_passed_end, true))
-      pass_on(*request.inputs[index], replica.inputs[index], false);
+    const bool is_over = input.items.is_exhausted() || !input.replicas_credit.is_wanted();
+    if (!is_over || std::exchange(input.has_passed_end, true)) continue;
+    request.inputs[index] ? pass_on(*request.inputs[index], replica.inputs[index], false)
+                          : replica.inputs[index].publish({.execution = request.execution}, "", 0);
   }
   if (replica.credit) relay.results[0].return_credit(*replica.credit, request.execution);
 }
@@ -212,7 +214,7 @@ void Router::choose_items(Request& request) {
 
 void Router::end(Request& request) {
   Relay& relay = *request.relay;
-  relay.phase = Relay::Phase::kOver;
+  relay.phase = Relay::Phase::kDraining;
   for (Relay::Input& input : relay.inputs) input.unanswered.clear();
   if (relay.reason) return publish_failure(request, relay.reason);
   if (relay.ends.empty() && pass_on_failure(request)) return;
@@ -221,7 +223,6 @@ void Router::end(Request& request) {
                        : send_output(output, *relay.ends[output], true);
   }
   relay.ends.clear();
-  forget(request);
 }
 
 }  // namespace asyncdag

@@ -18,6 +18,8 @@ Router::Router(int file, int budget_file, Shape shape, RouterSpec spec, const Ev
     alarm_.emplace_back(region_, doorbells_, each.ring, each.readers);
   counts_.bytes.resize(outputs_.size());
   for (const std::uint32_t ring : spec_.credits) credits_.push_back(region_.ring(ring));
+  if (spec_.receipt)
+    receipt_.emplace(region_, doorbells_, spec_.receipt->ring, spec_.receipt->readers);
   streams_.resize(inputs_.size());
   for (const auto& [input, credit] : spec_.streams) {
     streams_[input] = credit_outputs_.size();
@@ -68,12 +70,14 @@ void Router::on_complete(Request& request) {
   spec_.condition.empty() ? enqueue(request) : choose_branch(request);
 }
 
-// For a request that has all its inputs. Returns false if nothing has failed or been skipped.
+// Returns false if none of the inputs that have arrived has failed or skips the step.
 bool Router::pass_on_failure(Request& request) {
   for (const Message& input : request.inputs) {
-    if (input->has_failed()) return fail(request, *input), true;
+    if (input && input->has_failed()) return fail(request, *input), true;
   }
-  const auto is_skipped = [&](std::uint32_t input) { return request.inputs[input]->is_skipped(); };
+  const auto is_skipped = [&](std::uint32_t input) {
+    return request.inputs[input] && request.inputs[input]->is_skipped();
+  };
   // If the condition itself was skipped, the cancellation may not have reached this host yet.
   if (std::ranges::none_of(spec_.needed, is_skipped) && !region_.is_cancelled(request.execution) &&
       (spec_.condition.empty() || !std::ranges::all_of(spec_.condition, is_skipped))) {
@@ -212,6 +216,7 @@ void Router::publish_failure(Request& request, std::uint16_t reason) {
 }
 
 void Router::forget(Request& request) {
+  if (request.relay && request.relay->phase != Relay::Phase::kOver) return;
   request.inputs.clear();
   request.arrived = 0;
 }

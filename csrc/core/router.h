@@ -43,11 +43,12 @@ struct RouterSpec {
   Nanos batch_wait;
   std::vector<Stream> streams;         // The inputs that are streams.
   std::vector<std::uint32_t> credits;  // A ring from each reader of the outputs' items.
+  std::optional<PublisherSpec> receipt;
   // For a `when` that makes a stream: the inputs that stand for no item, if they are chosen.
   std::vector<std::uint32_t> empty_branches;
   bool has_streams, makes_items, answers_each_item;
   SPEC_FIELDS(process, step, inputs, outputs, alarm, needed, condition, batch_size, retries,
-              batch_wait, streams, credits, empty_branches, has_streams, makes_items,
+              batch_wait, streams, credits, receipt, empty_branches, has_streams, makes_items,
               answers_each_item)
 };
 
@@ -93,7 +94,7 @@ class Router {
       std::deque<Message> unanswered;  // Kept for a retry.
       bool has_passed_end;
     };
-    enum class Phase { kGathering, kStarted, kEnding, kOver };
+    enum class Phase { kGathering, kStarted, kEnding, kDraining, kOver };
 
     Relay(std::size_t streams, std::size_t outputs) : inputs(streams), results(outputs) {}
 
@@ -164,6 +165,7 @@ class Router {
   Doorbell bell_;
   std::vector<Ring> inputs_, credits_;
   std::vector<Publisher> outputs_, alarm_, credit_outputs_;
+  std::optional<Publisher> receipt_;
   std::vector<std::optional<std::size_t>> streams_;  // For each input, its place among the streams.
 
   std::mutex mutex_;

@@ -16,13 +16,16 @@ void Program::add_flow(Step& step) {
   }
   for (const std::uint32_t ring : step.streams->credits)
     step.credits.push_back(memory_->region().ring(ring));
+  if (const auto& receipt = step.streams->receipt)
+    step.receipt.emplace(memory_->region(), doorbells_, receipt->ring, receipt->readers);
   Flow& flow = only_frame_.flows.emplace_back();
   flow.inputs.resize(step.credit_outputs.size());
   flow.credit.reset(step.credits.size());
 }
 
 void Program::reset_flows(Frame& frame) {
-  finished_[memory_->region().place_of(frame.execution)] = frame.execution + 1;
+  std::uint64_t& finished = finished_[memory_->region().place_of(frame.execution)];
+  finished = std::max(finished, frame.execution + 1);
   // Assigning keeps the room that the flows had.
   frame.flows = only_frame_.flows;
 }
@@ -95,12 +98,17 @@ void Program::tend(Frame& frame, std::size_t index) {
   }
   for (nb::object& waiter : flow.waiters) waiters_.push_back(std::move(waiter));
   flow.waiters.clear();
+  if (flow.owes_receipt && flow.have_inputs_ended() && !memory_->has_left()) {
+    flow.owes_receipt = false;
+    step.receipt->publish({.execution = frame.execution}, nullptr, 0);
+    drained_.push_back(&frame);
+  }
   if (!is_idle || flow.is_queued) return;
   if (calls_possible(step, flow)) {
     flow.is_queued = true;
     if (step.streams->batch_wait) flow.queued_at = now();
     step.turns.push_back(&frame);
-  } else if (flow.is_cut() && flow.have_inputs_ended()) {
+  } else if (flow.is_cut() && (step.receipt || flow.have_inputs_ended())) {
     flow.is_queued = true;
     ready_.emplace(frame.execution, index);
   }
@@ -114,7 +122,9 @@ void Program::tend_all() {
   }
 }
 
-void Program::call_waiters() {
+// What tend() leaves to the executor, since it runs Python.
+void Program::follow_up() {
+  for (Frame* frame : std::exchange(drained_, {})) end_step(*frame);
   if (std::exchange(has_calls_to_cancel_, false) && handed_over_)
     call(events_.attr("cancel_calls"));
   while (!waiters_.empty()) {
@@ -188,8 +198,8 @@ bool Program::load_streams(StepOutput& output, Flow& flow) {
       target = {call(events_.attr("iterate"), nb::int_(output.execution),
                      nb::int_(output.step_index), nb::int_(input))};
     } else if (!output.item) {
-      const Received& end = *output.frame->messages[stream.inbox];
-      target = end.is_failure() ? load(end, false) : Register{nb::none()};
+      const std::optional<Received>& end = output.frame->messages[stream.inbox];
+      target = end && end->is_failure() ? load(*end, false) : Register{nb::none()};
     } else if (flow.is_cut()) {
       return false;
     } else {

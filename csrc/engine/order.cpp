@@ -119,6 +119,13 @@ void Program::on_sent(const StepOutput& output) {
   for (const StepSpec::Result& where : step.results) {
     if (where.target) on_filled(frame, *where.target);
   }
+  if (!step.receipt) return end_step(frame);
+  Flow& flow = *flow_of(output);
+  flow.cut = 0, flow.owes_receipt = true;
+  tend(frame, output.step_index);
+}
+
+void Program::end_step(Frame& frame) {
   if (--frame.steps_left > 0) return;
   // Dropping a value may run Python, so the frame is out of everybody's reach by then.
   const auto entry = frames_.find(frame.execution);

@@ -216,8 +216,8 @@ bool Program::may_send(const StepOutput& output) {
   if (is_over(output.execution)) return false;
   if (is_ordered_) return output.execution == step_of(output).next_to_send;
   const Flow* flow = flow_of(output);
-  // STREAM-2: the execution must not finish while items are still on their way here.
-  return !flow || (output.item ? *output.item == flow->sent : flow->have_inputs_ended());
+  if (output.item) return *output.item == flow->sent;
+  return !flow || step_of(output).receipt || flow->have_inputs_ended();  // STREAM-2
 }
 
 void Program::send_or_park(Call& call) {

@@ -57,7 +57,7 @@ Program::State Program::advance() {
     if (is_over()) return close_generators(), State::kOver;
     if (!is_ordered_) take_messages();
     const bool has_memory = parked_.empty() || flush();
-    if (has_calls_to_cancel_ || !waiters_.empty()) call_waiters();
+    if (has_calls_to_cancel_ || !waiters_.empty() || !drained_.empty()) follow_up();
     if (!(is_ordered_ ? pick_in_order() : pick_ready())) {
       if (!has_memory) return State::kShortOfMemory;
       return is_ordered_ && methods_elsewhere_ ? State::kSuspended : State::kStuck;

@@ -41,13 +41,15 @@ struct StepSpec {
   struct Streams {
     std::vector<Stream> inputs;
     std::vector<std::uint32_t> credits;  // A ring from each reader of its items.
+    std::optional<PublisherSpec> receipt;
     // The method is called for each item. Otherwise it is called once, and gets iterators.
     bool is_per_item;
     // While the method waits for one of its iterators, the others take all that comes.
     bool reads_ahead;
     std::uint32_t batch_size, most_calls;
     Nanos batch_wait;
-    SPEC_FIELDS(inputs, credits, is_per_item, reads_ahead, batch_size, most_calls, batch_wait)
+    SPEC_FIELDS(inputs, credits, receipt, is_per_item, reads_ahead, batch_size, most_calls,
+                batch_wait)
   };
 
   std::uint32_t id, num_returns;
@@ -105,7 +107,7 @@ struct Flow {
   // Its items are numbered. None from `cut` on is sent, and `failure` may say why.
   std::uint64_t begun = 0, sent = 0, cut = kNoCut;
   Register failure;
-  bool makes_items = false, is_queued = false;
+  bool makes_items = false, is_queued = false, owes_receipt = false;
   bool is_starved = false;  // One of its iterators waits for an item.
   Nanos queued_at = 0;
 };
@@ -218,6 +220,7 @@ class Program {
     // With `streams`: its place among a frame's flows, its rings, and the flows that can go on.
     std::size_t flow = 0;
     std::vector<Publisher> credit_outputs;
+    std::optional<Publisher> receipt;
     std::vector<Ring> credits;
     std::deque<Frame*> turns;
   };
@@ -254,6 +257,7 @@ class Program {
   void on_filled(Frame& frame, std::uint32_t target);
   void on_handed_over(const StepOutput& output);
   void on_sent(const StepOutput& output);
+  void end_step(Frame& frame);
   void move_on();
 
   // calls.cpp
@@ -282,7 +286,7 @@ class Program {
   void begin_items(Frame& frame, std::size_t step);
   void tend(Frame& frame, std::size_t step);
   void tend_all();
-  void call_waiters();
+  void follow_up();
   std::size_t calls_possible(const Step& step, const Flow& flow) const;
   bool pick_turn();
   bool pick_items(std::size_t step);
@@ -340,6 +344,7 @@ class Program {
   std::vector<std::size_t> streaming_steps_;
   std::size_t turn_ = 0;
   std::vector<std::uint64_t> finished_;  // By place, one more than the execution.
+  std::vector<Frame*> drained_;          // Once for each of their steps that has sent its receipt.
   std::vector<nb::object> waiters_;
   Nanos due_ = kNever;
 

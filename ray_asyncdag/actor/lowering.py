@@ -43,6 +43,7 @@ def lower(
         return dict(
             inputs=inputs,
             credits=own.credits,
+            receipt=own.receipt,
             is_per_item=streaming.is_per_item,
             reads_ahead=streaming.reads_ahead,
             batch_size=balancing.batch_size or 1,

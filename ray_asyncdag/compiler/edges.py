@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 
-from ray_asyncdag.compiler.plan import DRIVER, Done, Edge, Plan, Start, Step, Value
+from ray_asyncdag.compiler.plan import DRIVER, Done, Edge, Plan, Receipt, Start, Step, Value
 
 
 def connect(plan: Plan) -> Plan:
@@ -22,6 +22,8 @@ def connect(plan: Plan) -> Plan:
     for step in plan.steps:
         if is_read.isdisjoint(step.results()):
             readers[Done(step.id)][None] = DRIVER
+        if step.stream_inputs:
+            readers[Receipt(step.id)][None] = DRIVER
 
     def edge(index: int, value: Value) -> Edge:
         steps, processes = tuple(readers[value]), tuple(readers[value].values())

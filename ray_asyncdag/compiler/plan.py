@@ -68,7 +68,17 @@ class Done:
         return f"done(%{self.step})"
 
 
-Value = Argument | Start | Constant | Result | Done
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Tells the driver that a step has taken all the items of the streams that it reads."""
+
+    step: int
+
+    def __str__(self) -> str:
+        return f"receipt(%{self.step})"
+
+
+Value = Argument | Start | Constant | Result | Done | Receipt
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,7 +241,9 @@ class Plan:
         return [each for each in range(DRIVER + 1, len(self.names)) if each not in self.routers]
 
     def writer_of(self, value: Value) -> int:
-        return self.steps[value.step].process if isinstance(value, Result | Done) else DRIVER
+        return (
+            self.steps[value.step].process if isinstance(value, Result | Done | Receipt) else DRIVER
+        )
 
     def origin_of(self, value: Value) -> int | None:
         """None unless the value is a stream."""

@@ -29,6 +29,7 @@ class StreamRings:
 
     inputs: list[tuple[int, Spec]]
     credits: list[int]
+    receipt: Spec | None = None
 
 
 @dataclass(frozen=True)

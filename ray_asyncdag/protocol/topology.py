@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray_asyncdag.base.batches import Balancing
-from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan, Result, Start, Step, Value
+from ray_asyncdag.compiler.plan import DRIVER, Edge, Plan, Receipt, Result, Start, Step, Value
 
 DRIVERS_HOST = 0
 # Each stage has a process number and rings set aside for this many replicas.
@@ -53,7 +53,8 @@ class Topology:
         self.outputs: dict[int, list[Edge]] = {process: [] for process in plan.routers}
         self.edge_of = {edge.value: edge for edge in plan.edges}
         for edge in plan.edges:
-            self.outputs.get(edge.writer, []).append(edge)
+            if edge.writer in self.outputs and not isinstance(edge.value, Receipt):
+                self.outputs[edge.writer].append(edge)
         processes, rings = self.gateway + 1, len(plan.edges) + len(plan.names) - 1
         # After the alarms, each reader of a stream has a ring for the credit that it gives back.
         streams = [edge for edge in plan.edges if edge.reading_steps]
@@ -104,6 +105,10 @@ class Topology:
         """The rings on which the readers of the step's items give credit back."""
         edges = filter(None, map(self.edge_of.get, step.results()))
         return [self._credit_rings[e.value, each] for e in edges for each in e.reading_steps]
+
+    def receipt_from(self, step: Step) -> Spec | None:
+        edge = self.edge_of.get(Receipt(step.id))
+        return edge and dict(ring=edge.id, readers=self._local(edge.writer, edge.readers))
 
     def credit_from(self, step: Step | None, value: Value) -> Spec:
         """Where a reader of a stream gives credit back. None stands for the driver."""
@@ -160,6 +165,7 @@ class Topology:
                 for value in step.stream_inputs
             ],
             credits=self.credits_for(step),
+            receipt=self.receipt_from(step),
             empty_branches=[inputs.index(value) for value in streaming.nothing]
             if streaming
             else [],

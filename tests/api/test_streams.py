@@ -122,6 +122,17 @@ def test_a_failure_in_one_item_closes_the_generator(streamers, streamer, bound, 
     eventually(lambda: count_of(streamer, "closed") == 2)
 
 
+def test_a_failure_does_not_wait_for_the_generators_other_readers(streamers, bound, compiled):
+    actor = streamers["plain"]
+    with InputNode() as inp:
+        items = bound(actor.generate).bind(endless, inp)
+        bound(actor.apply).bind(str, items)
+        failing = bound(actor.apply).bind(lambda x: 1 // (x - 2), items)
+        graph = compiled(bound(actor.apply).bind(max, items, failing))
+    assert until_error(graph.stream(0), ZeroDivisionError) == [0, 1]
+    graph.drain(HANG_SECONDS)
+
+
 def test_an_item_that_cannot_be_sent_ends_its_stream(streamer, bound, compiled):
     with InputNode() as inp:
         graph = compiled(bound(streamer.generate).bind(lambda _: [1, threading.Lock(), 3], inp))
@@ -275,13 +286,15 @@ def test_a_condition_chooses_a_whole_stream(streamers, bound, compiled):
     with InputNode() as inp:
         numbers = bound(first.generate).bind(range, inp[0])
         letters = bound(second.generate).bind(str, inp[0])
-        graph = compiled(when(inp[1], numbers, when(inp[2], letters, when(inp[3], "one"))))
+        graph = compiled(when(inp[1], numbers, when(inp[2], letters, inp[3])))
     assert list(graph.stream(100, True, True, True)) == [*range(100)]
     assert count_of(second, "closed") == 0
     assert list(graph.stream(12, False, True, True)) == ["1", "2"]
-    assert list(graph.stream(12, False, False, True)) == ["one"]
-    assert list(graph.stream(12, False, False, False)) == []
+    assert list(graph.stream(12, False, False, "one")) == ["one"]
     assert count_of(first, "closed") == 1
+    with InputNode() as inp:
+        graph = compiled(when(inp, bound(first.generate).bind(range, inp)))
+    assert [run(graph, 0), run(graph, 2)] == [[], [0, 1]]
 
 
 def test_a_condition_that_is_a_stream_chooses_for_each_item(streamers, bound, compiled):

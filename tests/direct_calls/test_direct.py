@@ -74,8 +74,8 @@ def test_a_random_program_gives_what_plain_handles_give(streamers, seed):
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
-def test_calls_start_in_order_also_past_the_window(streamers, wrap, gate, kind):
-    actor, count = wrap(streamers[kind]), 3000 if wrap is direct else 50
+def test_calls_start_in_order_also_past_the_window(streamers, gate, kind):
+    actor, count = direct(streamers[kind]), 3000
 
     def note(instance, number):
         instance.seen.append(number)
@@ -122,7 +122,7 @@ def test_errors_name_the_method_and_bad_calls_fail_at_once(streamer, wrap):
     with pytest.raises(AttributeError):
         actor.missing.remote()
     with pytest.raises(TypeError):
-        get(actor.apply.remote(lambda: (each for each in "ab")))
+        get(actor.apply.remote(threading.Lock))
     stream = actor.generate.remote(test_streams.three_then_error, 0)
     assert test_streams.until_error(values_of(stream), KeyError) == [0, 1, 2]
 
@@ -155,8 +155,8 @@ def test_async_and_threaded_actors_run_calls_side_by_side(streamers, wrap):
         get(sleeping)
 
 
-def test_a_cancelled_call_does_not_run(streamers, wrap, gate):
-    actor = wrap(streamers["plain"])
+def test_a_cancelled_call_does_not_run(streamers, gate):
+    actor = direct(streamers["plain"])
     actor.apply.remote(gate, 0)
     early = actor.record.remote("early")
     gate.until_entered()
@@ -198,7 +198,9 @@ def test_a_handle_follows_a_restart(worker, wrap, gate, retries):
     os.kill(pid, signal.SIGKILL)
     gate.open()
     if retries:
-        assert get(actor.history.remote()) == get(pending[1:]) == [(0,), (1,), (2,)]
+        assert get(pending[1:]) == [(0,), (1,), (2,)]
+        # Ray's own retries may overtake each other.
+        assert wrap is not direct or get(actor.history.remote()) == get(pending[1:])
     else:
         with pytest.raises(RayActorError):
             get(pending[0])

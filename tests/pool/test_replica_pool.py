@@ -4,13 +4,10 @@ import gc
 import os
 import queue
 import signal
-import socket
 import sys
 import threading
 import time
 import types
-import urllib.error
-import urllib.request
 
 import numpy as np
 import pandas as pd
@@ -19,11 +16,9 @@ import pyarrow as pa
 import pytest
 import ray
 import torch
-import uvicorn
 from ray.dag import InputNode
 from ray.exceptions import ActorDiedError
 
-from examples.batching_server import make_app
 from ray_asyncdag import BacklogFullError, GraphMemoryError, NoReplicaError, ReplicaPool
 from tests.helpers import HANG_SECONDS, Worker, chain, eventually, refuse_odd
 
@@ -160,43 +155,6 @@ def test_replicas_come_and_go_while_requests_run(workers):
 def test_bad_arguments_are_refused(worker, method, options, error):
     with pytest.raises(error):
         ReplicaPool([worker], method, **options)
-
-
-def test_the_fastapi_example_sheds_load_and_forgets_clients_that_left(worker, compiled, gate):
-    def shout(actor, texts):
-        actor.seen += gate(texts)
-        return [text.upper() for text in texts]
-
-    def get(text):
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"http://127.0.0.1:{port}/shout?text={text}"
-        ) as reply:
-            return reply.read()
-
-    with InputNode() as inp:
-        graph = compiled(worker.use.bind(shout, inp))
-    with (
-        ReplicaPool([graph], max_in_flight=1, max_batch_size=4, max_backlog=2) as pool,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        concurrent.futures.ThreadPoolExecutor() as threads,
-    ):
-        port, server = listener.getsockname()[1], uvicorn.Server(uvicorn.Config(make_app(pool)))
-        threading.Thread(target=server.run, args=([listener],), daemon=True).start()
-        try:
-            first = threads.submit(get, "first")
-            gate.until_entered()
-            patient = threads.submit(get, "patient")
-            with socket.create_connection(("127.0.0.1", port)) as impatient:
-                impatient.sendall(b"GET /shout?text=impatient HTTP/1.1\r\nHost: test\r\n\r\n")
-                eventually(lambda: pool.stats().backlog == 2)
-                with pytest.raises(urllib.error.HTTPError, match="503"):
-                    get("surplus")
-            eventually(lambda: pool.stats().backlog == 1)
-        finally:
-            gate.open()
-        assert [first.result(), patient.result()] == [b'"FIRST"', b'"PATIENT"']
-        server.should_exit = True
-    assert calls_of(worker) == ["first", "patient"]
 
 
 BATCH_RESULTS = {

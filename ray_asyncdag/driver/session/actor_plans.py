@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ray_asyncdag._ray import compiled_graph
-from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan, Step
+from ray_asyncdag.compiler.plan import Bindings, Constant, Edge, Plan, Receipt, Step
 from ray_asyncdag.compiler.stages import Replica
 from ray_asyncdag.compiler.tensor_plan import Channel, Group, Leg, Reduce, Transmit
 from ray_asyncdag.driver.options import Options
@@ -55,7 +55,8 @@ def actor_plans(
     incoming: dict[int, list[Edge]] = defaultdict(list)
     outgoing: dict[int, list[Edge]] = defaultdict(list)
     for edge in plan.edges:
-        outgoing[edge.writer].append(edge)
+        if not isinstance(edge.value, Receipt):
+            outgoing[edge.writer].append(edge)
         for reader in () if edge.reading_steps else edge.readers:
             incoming[reader].append(edge)
     return {
@@ -81,7 +82,7 @@ def actor_plans(
 
 def _stream_rings(step: Step, topology: Topology) -> StreamRings:
     inputs = [(topology.edge_of[v].id, topology.credit_from(step, v)) for v in step.stream_inputs]
-    return StreamRings(inputs, topology.credits_for(step))
+    return StreamRings(inputs, topology.credits_for(step), topology.receipt_from(step))
 
 
 def replica_plan(
