@@ -37,7 +37,11 @@ bool Driver::wait(Done done, std::optional<double> timeout) {
       }
     } else {
       const Nanos left = limit - (now() - began);
-      if (left <= 0) return false;
+      if (left <= 0) {
+        // A caller that waits in slices would otherwise stay awake at the start of each.
+        if (limit > Waiter::kLongestPatience) waiter.slept(limit);
+        return false;
+      }
       without_gil([&] { bell.sleep(seen, std::min(left, kSignalCheck)); });
       check(PyErr_CheckSignals());
     }

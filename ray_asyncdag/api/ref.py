@@ -17,6 +17,10 @@ class CompiledDAGRef(Output, compiled_graph.CompiledDAGRef):
         """Whether `get` would return, or raise, at once."""
         return self.done()
 
+    def wait(self, timeout: float | None = None) -> bool:
+        """Like `ready`, but it waits up to `timeout` seconds for that. It consumes nothing."""
+        return self.execution.wait(self.output, timeout)
+
     def cancel(self) -> bool:
         """In an unordered graph, skip what is left of the execution. False if it is too late."""
         return self.cancel_execution()

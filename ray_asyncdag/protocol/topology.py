@@ -107,8 +107,9 @@ class Topology:
         return [self._credit_rings[e.value, each] for e in edges for each in e.reading_steps]
 
     def receipt_from(self, step: Step) -> Spec | None:
-        edge = self.edge_of.get(Receipt(step.id))
-        return edge and dict(ring=edge.id, readers=self._local(edge.writer, edge.readers))
+        if (edge := self.edge_of.get(Receipt(step.id))) is None:
+            return None
+        return dict(ring=edge.id, readers=self._local(edge.writer, edge.readers))
 
     def credit_from(self, step: Step | None, value: Value) -> Spec:
         """Where a reader of a stream gives credit back. None stands for the driver."""
