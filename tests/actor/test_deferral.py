@@ -1,4 +1,4 @@
-"""Deferred results, and the calling habits of vLLM, which itself is not run."""
+"""Deferred results, and the calling habits of vLLM's old executor for Compiled Graph."""
 
 import asyncio
 import concurrent.futures

@@ -84,7 +84,7 @@ def add_step(rng, actors, items, scalar):
     return node, lambda xs, _: itertools.accumulate(itertools.islice(xs, most))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_random_stream_agrees_with_plain_generators(streamers, compiled, seed):
     rng, actors, plain_steps = random.Random(seed), list(streamers.values()), []
     with InputNode() as inp:

@@ -17,12 +17,11 @@ pytestmark = pytest.mark.slow
         ("quickstart.py", "10,000 rounds"),
         ("pipeline_training.py", "gradients equal"),
         ("weight_broadcast.py", "each step's own weights"),
-        ("llm_server.py --engines ray_asyncdag --tokens 6", "equal those of transformers"),
+        ("async_scheduling.py", "deferring: "),
     ],
 )
 def test_example(cluster, name, words):
-    file, *arguments = name.split()
-    command = [sys.executable, ROOT / "examples" / file, *arguments]
+    command = [sys.executable, ROOT / "examples" / name]
     environment = {**os.environ, "RAY_ADDRESS": cluster}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr

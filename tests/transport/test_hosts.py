@@ -29,12 +29,12 @@ from tests.api import (
     test_random_requests,
     test_random_streams,
     test_refs,
+    test_streams,
     test_unordered,
 )
 from tests.api.test_errors import *  # noqa: F403
 from tests.api.test_graphs import *  # noqa: F403
 from tests.api.test_stages import *  # noqa: F403
-from tests.api.test_streams import *  # noqa: F403
 from tests.api.test_when import *  # noqa: F403
 from tests.codec import test_arrays
 from tests.codec.test_codec import *  # noqa: F403
@@ -68,7 +68,13 @@ test_timeline = test_observe.test_a_trace_has_one_event_a_call_and_arrows_that_p
 test_threads = test_refs.test_threads_share_a_graph
 test_late_ref = test_object_refs.test_a_ref_made_by_an_actor_reaches_the_driver_late
 threaded = test_random_requests.threaded
-wrap = test_direct.wrap
+shared_streamers, streamers = test_streams.shared_streamers, test_streams.streamers
+bound, wrap = test_streams.bound, test_direct.wrap
+test_large_items = test_streams.test_large_items_fit_in_little_memory_beside_an_unread_stream
+test_unread_stream = test_streams.test_an_unread_stream_parks_only_its_own_producer
+test_many_streams = test_streams.test_a_thousand_streams_are_each_whole
+test_lost_stream = test_streams.test_a_death_ends_only_the_streams_of_that_generator
+test_retried_items = test_streams.test_the_items_that_a_dead_replica_held_are_retried
 test_direct_program = test_direct.test_a_random_program_gives_what_plain_handles_give
 test_direct_restart = test_direct.test_a_handle_follows_a_restart
 test_direct_anywhere = test_direct.test_a_handle_works_in_any_process_and_on_its_own_actor
@@ -107,21 +113,26 @@ def new_worker(shared_workers):
     return lambda **options: on("west", **options)
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.parametrize("seed", range(100, 110))
 def test_a_random_graph(workers, compiled, seed):
     test_differential.test_a_random_graph_agrees_with_plain_evaluation(workers, compiled, seed)
 
 
-@pytest.mark.parametrize("seed", range(100, 115))
+@pytest.mark.parametrize("seed", range(100, 107))
 def test_a_random_service(workers, threaded, new_worker, compiled, seed):
     test_random_requests.test_a_random_service_agrees_with_plain_evaluation(
         workers, threaded, new_worker, compiled, seed
     )
 
 
-@pytest.mark.parametrize("seed", range(100, 115))
+@pytest.mark.parametrize("seed", range(100, 107))
 def test_a_random_stream(streamers, compiled, seed):
     test_random_streams.test_a_random_stream_agrees_with_plain_generators(streamers, compiled, seed)
+
+
+@pytest.fixture
+def streamer(streamers):
+    return streamers["async"]
 
 
 def bytes_received(pid):

@@ -85,5 +85,5 @@ def cpu_attention_with_kv_cache(
         )
         visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
-            query[start:end].transpose(0, 1), keys, values, visible, scale=scale
+            query[start:end].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
         ).transpose(0, 1)

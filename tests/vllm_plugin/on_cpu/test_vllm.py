@@ -83,7 +83,7 @@ def test_two_stages_with_async_scheduling_and_an_exception_in_the_first(expected
 
         choices = StructuredOutputsParams(choice=[" purple", " orange"])
         for each in llm.generate(PROMPTS, SamplingParams(**GREEDY, structured_outputs=choices)):
-            assert each.outputs[0].text in choices.choice
+            assert each.outputs[0].text in (" purple", " orange")
 
         assert executor.collective_rpc(lambda worker, n: worker.rank + n, args=(5,)) == [5, 6]
         with pytest.raises(RuntimeError, match=r"(?s)failed on rank 1:.*ZeroDivisionError"):

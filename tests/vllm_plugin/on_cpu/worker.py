@@ -22,6 +22,9 @@ class Later(AsyncModelRunnerOutput):
             time.sleep(left)
         return self._output
 
+    def get_kv_connector_output(self):
+        return None
+
 
 class PlainCpuWorker(CPUWorker):
     fault = None
