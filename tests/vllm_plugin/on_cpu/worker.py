@@ -50,17 +50,14 @@ class PlainCpuWorker(CPUWorker):
         if self.device_seconds is None:
             return super().execute_model(scheduled)
         self._requests = list(scheduled.num_scheduled_tokens)
-        return None if self._requests else ModelRunnerOutput([], {})
+        return None if self._requests else ModelRunnerOutput([])
 
     def sample_tokens(self, grammar):
         if self.device_seconds is None:
             output = super().sample_tokens(grammar)
             is_async = self.scheduler_config.async_scheduling and type(output) is ModelRunnerOutput
             return Later(output) if is_async else output
-        positions = {name: index for index, name in enumerate(self._requests)}
-        output = ModelRunnerOutput(
-            self._requests, positions, [[index] for index in positions.values()]
-        )
+        output = ModelRunnerOutput(self._requests, [[n] for n in range(len(self._requests))])
         if not self.device_seconds:
             return output
         self._device_is_free_at = (
