@@ -99,8 +99,8 @@ class IterateNode(DAGNode):
 def is_generator_call(node: Any) -> bool:
     if router := router_of(node):
         return bool(router.stage and router.stage.generates)
-    is_one = node.num_returns == 1
-    return is_one and actors.is_generator(actor_of(node), node.get_method_name())
+    # A collective's node names no method, so Ray cannot tell its `num_returns`.
+    return actors.is_generator(actor_of(node), node.get_method_name()) and node.num_returns == 1
 
 
 def router_of(node: DAGNode) -> Router | None:

@@ -20,7 +20,7 @@ class Unplaced(ray.actor.ActorHandle):
     def __init__(self, name, actor_id=None):
         self._ray_actor_id = actor_id or ray.ActorID.from_random()
         self._ray_actor_creation_function_descriptor = types.SimpleNamespace(class_name=name)
-        self._ray_dag_bind_index = 0
+        self._ray_dag_bind_index, self._ray_method_is_generator = 0, {}
 
     def __del__(self):
         pass

@@ -15,13 +15,13 @@ int is_sandbox = 0;
 
 namespace {
 
-bool fails(int error, void* return_address) {
+bool fails(int error, void* return_address, bool spares_python = false) {
   Dl_info caller;
   if (error != failing_errno || !dladdr(return_address, &caller)) return false;
   const bool is_ours = std::strstr(caller.dli_fname, "ray_asyncdag/_native");
   const bool is_pythons =
       !std::strstr(caller.dli_fname, "site-packages") && std::strstr(caller.dli_fname, "python");
-  if (!is_ours && !(is_pythons && error == EMFILE)) return false;
+  if (!is_ours && !(is_pythons && error == EMFILE && !spares_python)) return false;
   const int number = calls++;
   return number >= first_failing && number <= last_failing && (errno = error);
 }
@@ -38,15 +38,16 @@ bool fails(int error, void* return_address) {
 
 constexpr int kDuplicate = 1030, kSocketLevel = 1, kPeerCredentials = 17, kPidfdOpen = 434;
 
-FAILS_IF(mmap, fails(ENOMEM, caller))
+FAILS_IF(mmap64, fails(ENOMEM, caller))
 FAILS_IF(socket, fails(EMFILE, caller))
 FAILS_IF(socketpair, fails(EMFILE, caller))
 FAILS_IF(accept4, fails(EMFILE, caller))
 FAILS_IF(eventfd, fails(EMFILE, caller))
 FAILS_IF(epoll_create1, fails(EMFILE, caller))
-FAILS_IF(open, fails(EMFILE, caller))
-FAILS_IF(fcntl, int(b) == kDuplicate && fails(EMFILE, caller))
+FAILS_IF(timerfd_create, fails(EMFILE, caller))
+FAILS_IF(open64, fails(EMFILE, caller, true))
+FAILS_IF(fcntl64, int(b) == kDuplicate && fails(EMFILE, caller, true))
 FAILS_IF(syscall, (a == SYS_memfd_create || a == kPidfdOpen) && fails(EMFILE, caller))
-FAILS_IF(fallocate, is_sandbox && (errno = EOPNOTSUPP))
+FAILS_IF(fallocate64, is_sandbox && (errno = EOPNOTSUPP))
 FAILS_IF(getsockopt,
          is_sandbox&& int(b) == kSocketLevel && int(c) == kPeerCredentials && (errno = EINVAL))
