@@ -20,7 +20,7 @@ class Caller:
     """The user's code. The payload alternates now and then, so that a stale result is caught."""
 
     def __init__(self, scenario: Scenario, graph: Any, payloads: list[Any]) -> None:
-        self._graph = graph
+        self._graph, self._scenario = graph, scenario
         self._is_fan = scenario.shape == "fan"
         self._is_echo = scenario.method != "first"
         self._payloads = deque(payloads)
@@ -55,6 +55,26 @@ class Caller:
             times.append((ended := perf_counter()) - began)
             if ended > until or len(times) % CHECK_EVERY == 0:
                 value = self._check_and_change(result)
+            del result
+            if ended > until:
+                return
+
+    async def added(self, times: list[float], until: float) -> None:
+        """The round trip less the time in methods, of which in a fan-out the longest counts."""
+        graph, is_fan, seconds = self._graph, self._is_fan, self._scenario.sleep_seconds
+        is_sync, value = self._scenario.call == "sync", (seconds, 0.0)
+        while True:
+            began = perf_counter()
+            if is_sync:
+                result = ray.get(graph.execute(value))
+            elif is_fan:
+                result = await asyncio.gather(*await graph.execute_async(value))
+            else:
+                result = await (await graph.execute_async(value))
+            ended = perf_counter()
+            _, in_methods = max(result) if is_fan else result
+            assert seconds * (1 if is_fan else self._scenario.size) <= in_methods < ended - began
+            times.append(ended - began - in_methods)
             del result
             if ended > until:
                 return

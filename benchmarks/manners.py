@@ -58,16 +58,6 @@ async def wait_for_slow_method(graph: Any, is_async: bool) -> None:
             ray.get(graph.execute(SLOW_METHOD_SECONDS))
 
 
-def thread_cpu_seconds(pids: list[int]) -> float:
-    """From the scheduler's own count, since clock ticks are too coarse for an idle process."""
-    nanoseconds = 0
-    for pid in pids:
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{thread}/schedstat") as counts:
-                nanoseconds += int(counts.read().split()[0])
-    return nanoseconds / 1e9
-
-
 async def run_engine(engine: str) -> None:
     def report(check: str, value: float, limit: float) -> None:
         timing.report(engine=engine, check=check, value=value, limit=limit)
@@ -75,7 +65,7 @@ async def run_engine(engine: str) -> None:
     async def idle_percent() -> float:
         await asyncio.sleep(timing.SETTLE_SECONDS)
         return await percent_of_a_core(
-            asyncio.sleep(IDLE_SECONDS), lambda: thread_cpu_seconds(pids)
+            asyncio.sleep(IDLE_SECONDS), lambda: timing.cpu_seconds(pids)
         )
 
     actors = [Stage.remote() for _ in range(3)]

@@ -16,12 +16,12 @@ from typing import Annotated, Any
 
 import ray
 import uvicorn
-from fastapi import FastAPI, HTTPException, Query
+from fastapi import Depends, FastAPI, HTTPException, Query
 from fastapi.responses import StreamingResponse
 from ray.exceptions import RayError
 
 import ray_asyncdag
-from ray_asyncdag import InputNode, NoReplicaError, direct, stage, when
+from ray_asyncdag import InputNode, NoReplicaError, Stream, direct, stage, when
 
 NAMESPACE = "answers"
 actor = ray.remote(num_cpus=0, max_restarts=-1)
@@ -90,26 +90,28 @@ async def connected(app: FastAPI) -> AsyncIterator[None]:
 app = FastAPI(lifespan=connected)
 
 
-@app.get("/answer")
-async def answer(
+async def open_answer(
     question: Annotated[str, Query(max_length=500)],
     tokens: Annotated[int, Query(ge=1, le=500)] = 32,
     seconds: Annotated[float, Query(gt=0, le=600)] = 30,
-) -> StreamingResponse:
-    words = app.state.front.answer.remote(question, tokens, seconds)
-    if not await anext(words):
-        raise HTTPException(503, "Too many answers are under way.", {"Retry-After": "1"})
+) -> AsyncIterator[Stream[str]]:
+    """FastAPI ends this when the client leaves, which closes the streams up to the writer."""
+    with app.state.front.answer.remote(question, tokens, seconds) as words:
+        if not await anext(words):
+            raise HTTPException(503, "Too many answers are under way.", {"Retry-After": "1"})
+        yield words
 
+
+@app.get("/answer")
+async def answer(words: Annotated[Stream[str], Depends(open_answer)]) -> StreamingResponse:
     async def events() -> AsyncIterator[str]:
-        # A client that leaves cancels this, which closes the streams all the way to the writer.
-        with words:
-            try:
-                async for word in words:
-                    yield f"data: {json.dumps(word)}\n\n"
-                yield "event: done\ndata: null\n\n"
-            except (RayError, NoReplicaError) as error:
-                cause = type(getattr(error, "cause", error)).__name__
-                yield f"event: error\ndata: {json.dumps(cause)}\n\n"
+        try:
+            async for word in words:
+                yield f"data: {json.dumps(word)}\n\n"
+            yield "event: done\ndata: null\n\n"
+        except (RayError, NoReplicaError) as error:
+            cause = type(getattr(error, "cause", error)).__name__
+            yield f"event: error\ndata: {json.dumps(cause)}\n\n"
 
     headers = {"X-Worker": str(os.getpid())}
     return StreamingResponse(events(), media_type="text/event-stream", headers=headers)

@@ -14,8 +14,10 @@ from ._ray.compiled_graph import with_tensor_transport as with_tensor_transport
 from ._ray.nodes import InputNode as InputNode
 from ._ray.nodes import MultiOutputNode as MultiOutputNode
 from .actor.deferral import defer as defer
+from .actor.running import current_execution as current_execution
 from .api.future import CompiledDAGFuture as CompiledDAGFuture
 from .api.graph import CompiledDAG as CompiledDAG
+from .api.graph import Outputs as Outputs
 from .api.graph import compile as compile
 from .api.ref import CompiledDAGRef as CompiledDAGRef
 from .api.stage import Stage as Stage
@@ -24,10 +26,12 @@ from .api.stage import stage as stage
 from .api.stage import when as when
 from .api.stream import Stream as Stream
 from .api.waiting import wait as wait
+from .base.identity import ExecutionId as ExecutionId
 from .cluster.readiness import wait_until_schedulable as wait_until_schedulable
 from .cluster.scheduler import RayActorScheduler as RayActorScheduler
 from .cluster.worker_group import WorkerGroup as WorkerGroup
 from .codec.loans import empty as empty
+from .compiler.plan import Plan as Plan
 from .direct_calls.handle import DirectHandle as DirectHandle
 from .direct_calls.handle import direct as direct
 from .errors import BacklogFullError as BacklogFullError
@@ -38,4 +42,10 @@ from .errors import GraphMemoryError as GraphMemoryError
 from .errors import NoReplicaError as NoReplicaError
 from .installation import install as install
 from .installation import uninstall as uninstall
+from .observe.stats import GraphStats as GraphStats
+from .observe.stats import Histogram as Histogram
+from .observe.stats import MethodStats as MethodStats
+from .observe.stats import PoolStats as PoolStats
+from .observe.stats import StageStats as StageStats
+from .observe.timeline import Timeline as Timeline
 from .pool.replica_pool import ReplicaPool as ReplicaPool

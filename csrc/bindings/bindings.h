@@ -7,6 +7,7 @@
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/latencies.h"
 #include "core/measures.h"
 #include "engine/specs.h"
 
@@ -24,6 +25,12 @@ void bind_actor(nb::module_& module);
 inline nb::tuple as_bytes(const std::pair<std::vector<Span>, std::uint64_t>& recording) {
   const auto& [spans, dropped] = recording;
   return nb::make_tuple(nb::bytes(spans.data(), spans.size() * sizeof(Span)), dropped);
+}
+
+inline nb::tuple summary_of(const Latencies& latencies) {
+  const std::vector<Nanos> percentiles{latencies.percentile(0.5), latencies.percentile(0.9),
+                                       latencies.percentile(0.99)};
+  return nb::make_tuple(percentiles, latencies.counts(), latencies.total_seconds());
 }
 
 template <typename Owner>

@@ -23,7 +23,12 @@ void bind_driver(nb::module_& module) {
       .value("SKIPPED", SpanKind::kSkip);
   module.def("start_turn", [] { Turn::of_this_thread().start(); });
   module.def("is_turn_over", [] { return Turn::of_this_thread().is_over(now()); });
-  module.def("note_wake", [] { Turn::of_this_thread().note_wake(); });
+  module.def("open_timer", [] {
+    const int timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (timer < 0) throw_errno("cannot make a timer");
+    return timer;
+  });
+  module.def("set_alarm", [](int timer) { Turn::of_this_thread().set_alarm(timer); });
   module.def("note_woken", [](std::size_t waiters) { Turn::of_this_thread().note_woken(waiters); });
 
   // Plain numbers are quicker to pass than the members of an enum.
@@ -31,6 +36,10 @@ void bind_driver(nb::module_& module) {
   module.attr("BARRIER_IF_DROPPED") = static_cast<int>(Submission::kBarrierIfDropped);
   module.attr("AHEAD") = static_cast<int>(Submission::kAhead);
   module.attr("STREAM") = static_cast<int>(Submission::kStream);
+  nb::class_<Latencies>(module, "Latencies")
+      .def(nb::init<>())
+      .def("add", &Latencies::add)
+      .def("summary", summary_of);
   nb::class_<Pause>(module, "Pause", nb::is_weak_referenceable()).def("end", &Pause::end);
   recording_class<Driver>(module, "Driver")
       .def(nb::new_([](nb::handle spec, nb::object events) {
@@ -59,6 +68,7 @@ void bind_driver(nb::module_& module) {
       .def("drain", &Driver::drain)
       .def("wait_for_progress", &Driver::wait_for_progress, "seen"_a, "timeout"_a.none())
       .def("linger_or_arm", &Driver::linger_or_arm)
+      .def("await_expected", &Driver::await_expected)
       .def("mark_fetched", &Driver::mark_fetched)
       .def("keep_with", &Driver::keep_with)
       .def("report_unread_failures", &Driver::report_unread_failures)
@@ -68,7 +78,7 @@ void bind_driver(nb::module_& module) {
       .def("changed_since", &Driver::changed_since)
       .def_prop_ro("changes", &Driver::changes)
       .def_prop_ro("items", &Driver::items)
-      .def("latency", &Driver::latency)
+      .def("latencies", [](Driver& self) { return summary_of(self.latencies()); })
       .def("bytes_sent", &Driver::bytes_sent)
       .def_prop_ro("failed", &Driver::failed)
       .def_prop_ro("time_in_use", &Driver::time_in_use)
@@ -100,6 +110,7 @@ void bind_driver(nb::module_& module) {
       .def("value", &Execution::value)
       .def("failure", &Execution::failure)
       .def_prop_ro("is_cancelled", &Execution::is_cancelled)
+      .def_prop_ro("has_failed", &Execution::has_failed)
       .def_prop_ro("index", &Execution::index)
       .def_prop_ro("input_bytes", &Execution::input_bytes);
 }
@@ -121,7 +132,7 @@ void bind_actor(nb::module_& module) {
       .value("SUSPENDED", Program::State::kSuspended)
       .value("OVER", Program::State::kOver);
 
-  nb::class_<Call>(module, "Call");
+  nb::class_<Call>(module, "Call").def("executions", &Call::executions);
   recording_class<Program>(module, "Program")
       .def(
           "__init__",
@@ -145,6 +156,7 @@ void bind_actor(nb::module_& module) {
                      if (self.due() == kNever) return std::nullopt;
                      return static_cast<double>(self.due() - now()) / kSecond;
                    })
+      .def("running_executions", &Program::running_executions)
       .def("flush", &Program::flush)
       .def("wake", [](Program& self) { self.bell().ring(); })
       .def("stop", &Program::stop)

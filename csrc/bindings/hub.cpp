@@ -45,7 +45,7 @@ void bind_routing(nb::module_& module) {
            [](Router& self) {
              const Router::Counts c = self.counts();
              return nb::make_tuple(c.calls, c.requests, c.skips, c.retries, c.lost_replicas,
-                                   c.queued, c.bytes);
+                                   summary_of(c.latencies), c.queued, c.bytes);
            })
       .def("start_recording", &Router::start_recording)
       .def("stop_recording", [](Router& self) { return as_bytes(self.stop_recording()); });

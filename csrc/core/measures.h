@@ -1,9 +1,6 @@
 // What a graph counts all the time, and what it records while a timeline is on.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <bit>
 #include <utility>
 #include <vector>
 
@@ -87,30 +84,6 @@ class BusyTime {
 
   std::uint64_t calls_ = 0, short_calls_ = 0;
   Nanos total_ = 0;
-};
-
-// Eight buckets for each doubling, so a percentile is right to within about 6%.
-class Histogram {
- public:
-  void add(Nanos value) {
-    const int shift = std::max<int>(std::bit_width<std::uint64_t>(value), 4) - 4;
-    ++counts_[8 * shift + (value >> shift)];
-    ++total_;
-  }
-  // Zero if it is empty.
-  Nanos percentile(double share) const {
-    std::uint64_t seen = 0;
-    for (Nanos bucket = 0; total_ > 0; ++bucket) {
-      if ((seen += counts_[bucket]) < std::max(1.0, share * total_)) continue;
-      const Nanos shift = std::max<Nanos>(bucket / 8 - 1, 0);
-      return ((2 * (bucket - 8 * shift) + 1) << shift) / 2;
-    }
-    return 0;
-  }
-
- private:
-  std::array<std::uint64_t, 512> counts_{};
-  std::uint64_t total_ = 0;
 };
 
 }  // namespace asyncdag

@@ -88,7 +88,7 @@ bool Router::pass_on_failure(Request& request) {
 
 void Router::enqueue(Request& request) {
   request.retries_left = spec_.retries;
-  request.queued_at = spec_.batch_wait || recorder_.is_on() ? now() : 0;
+  request.queued_at = now();
   balancer_.push(&request, request.queued_at);
 }
 
@@ -122,6 +122,7 @@ void Router::take_results(std::uint32_t id, Replica& replica) {
 }
 
 void Router::release(std::uint32_t id, Replica& replica, Request& request) {
+  counts_.latencies.add(request.queued_at, now());
   replica.held.erase(request.execution);
   const auto call = replica.unanswered.find(request.call);
   if (--call->second == 0)
@@ -171,7 +172,7 @@ void Router::send_call(std::uint32_t id) {
       pass_on(*request->inputs[input], replica.inputs[input], request->retries_left == 0,
               request == batch_.back() ? kEndsBatch : 0);
     }
-    if (recorder_.is_on() && request->queued_at)
+    if (recorder_.is_on() && request->queued_at >= recorder_.started())
       recorder_.add({request->queued_at, now(), request->execution, spec_.step, SpanKind::kQueued});
   }
 }

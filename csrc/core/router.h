@@ -11,6 +11,7 @@
 
 #include "core/balancer.h"
 #include "core/credit.h"
+#include "core/latencies.h"
 #include "core/measures.h"
 #include "core/publisher.h"
 
@@ -57,6 +58,7 @@ class Router {
   struct Counts {
     std::uint64_t calls = 0, requests = 0, skips = 0, retries = 0, lost_replicas = 0, queued = 0;
     std::vector<std::uint64_t> bytes;  // For each output.
+    Latencies latencies;               // From joining the queue until a replica has answered.
   };
 
   Router(int file, int budget_file, Shape shape, RouterSpec spec, const Eventfds& eventfds);

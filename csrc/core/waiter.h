@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "core/clock.h"
+#include "core/forecast.h"
 
 namespace asyncdag {
 
@@ -39,15 +39,45 @@ class Waiter {
         }
       }
     }
-    while (time < deadline && time >= sleep_until_) {
-      time = timed_yield(may_spin ? time : now());
-      if (arrived()) return true;
+    return yield_until(arrived, time, deadline, may_spin);
+  }
+
+  // For a wait that stay_awake() did not end. It calls sleep(timeout), but is awake again when the
+  // news is expected. It may return early without any.
+  template <typename Arrived, typename Sleep>
+  void doze(Arrived arrived, Sleep sleep, Nanos began, Nanos timeout) {
+    const Nanos time = now(), deadline = time + timeout, alarm = alarm_for(began, time);
+    if (alarm >= deadline) return sleep(timeout);
+    if (alarm > time) {
+      sleep(alarm - time);
+      if (arrived() || !note_alarm(alarm)) return;
     }
-    return false;
+    await_expected(arrived, began, deadline);
+  }
+
+  // These three are the steps of doze(), for an event loop. kNever means that nothing is expected.
+  Nanos alarm_for(Nanos began, Nanos time) {
+    const auto window = time < sleep_until_ ? std::nullopt : forecast_.next(time - began);
+    expected_until_ = window ? window->end : 0;
+    return window ? began + window->alarm : kNever;
+  }
+  bool note_alarm(Nanos alarm) {
+    const Nanos late = now() - alarm;
+    if (late >= 0) forecast_.add_lateness(late);
+    return late >= 0;
+  }
+  template <typename Arrived>
+  bool await_expected(Arrived arrived, Nanos began, Nanos deadline = kNever) {
+    const Nanos time = now();
+    const bool has_arrived =
+        yield_until(arrived, time, std::min(began + expected_until_, deadline), true);
+    forecast_.add_time_awake(now() - time);
+    return has_arrived;
   }
 
   // Call after a wait that stay_awake() did not end.
   void slept(Nanos whole_wait) {
+    forecast_.add_wait(whole_wait);
     patience_ = whole_wait < kLongestPatience ? kLongestPatience
                                               : std::max(patience_ / 2, kShortestPatience);
   }
@@ -67,6 +97,15 @@ class Waiter {
 #endif
   }
 
+  template <typename Arrived>
+  bool yield_until(Arrived arrived, Nanos time, Nanos deadline, bool is_quick_to_ask) {
+    while (time < deadline && time >= sleep_until_) {
+      time = timed_yield(is_quick_to_ask ? time : now());
+      if (arrived()) return true;
+    }
+    return false;
+  }
+
   Nanos timed_yield(Nanos before) {
     sched_yield();
     const Nanos after = now(), took = after - before;
@@ -84,6 +123,8 @@ class Waiter {
     return after;
   }
 
+  Forecast forecast_;
+  Nanos expected_until_ = 0;
   Nanos patience_ = kLongestPatience;
   Nanos quickest_yield_ = kMicrosecond;
   Nanos rest_ = 0;

@@ -38,13 +38,16 @@ inline void wait_for_ring(const std::vector<Watched>& watched, Nanos timeout) {
   Waiter& waiter = Waiter::of_this_thread();
   const Nanos began = now();
   if (waiter.stay_awake(any_rang, began, timeout)) return;
-  if ((timeout -= now() - began) <= 0) return;
-  if (watched.size() == 1) {
-    watched[0].bell.sleep(watched[0].seen, timeout);
-  } else {
-    sleep_on_eventfds(watched, timeout);
-  }
-  waiter.slept(now() - began);
+  const auto sleep = [&](Nanos limit) {
+    if (watched.size() > 1) return sleep_on_eventfds(watched, limit);
+    watched[0].bell.sleep(watched[0].seen, limit);
+  };
+  Nanos waited = now() - began;
+  if (waited >= timeout) return;
+  do {
+    waiter.doze(any_rang, sleep, began, timeout - waited);
+  } while ((waited = now() - began) < timeout && !any_rang());
+  waiter.slept(waited);
 }
 
 }  // namespace asyncdag

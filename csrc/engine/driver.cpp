@@ -140,8 +140,9 @@ nb::object Driver::submit(nb::tuple args, nb::dict kwargs, Submission kind) {
   std::size_t bytes = 0;
   for (std::size_t i = 0; i < messages.size(); ++i) {
     const DriverSpec::Input& input = spec_.inputs[i];
-    const nb::object value = input.selector.is_none() ? input.constant
-                             : selected               ? nb::object(selected[input.selector])
+    const nb::object value = input.selector.is_none()                 ? input.constant
+                             : PyCallable_Check(input.selector.ptr()) ? call(input.selector)
+                             : selected ? nb::object(selected[input.selector])
                              : nb::isinstance<nb::str>(input.selector)
                                  ? nb::object(kwargs[input.selector])
                                  : nb::object(args[nb::cast<std::size_t>(input.selector)]);
@@ -229,7 +230,7 @@ void Driver::deliver(Received message, std::optional<std::size_t> sink) {
   if (--entry.missing == 0) {
     finish(entry);
     const Nanos time = now();
-    latencies_.add(time - entry.submit_time);
+    latencies_.add(entry.submit_time, time);
     if (connection_) connection_->last_result_time = time;
     if (recorder_.is_on()) recorder_.add({time, time + 1, index, 0, SpanKind::kResult});
   }
@@ -284,7 +285,8 @@ bool Driver::wait_for_progress(std::uint64_t seen, std::optional<double> timeout
   return wait([&] { return progress_ != seen; }, timeout);
 }
 
-bool Driver::linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& others) {
+bool Driver::linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& others,
+                           bool is_on_loop) {
   std::vector<std::pair<std::shared_ptr<Connection>, std::uint32_t>> elsewhere;
   for (const Driver* other : others) {
     if (other->connection_)
@@ -294,7 +296,7 @@ bool Driver::linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& other
     return std::ranges::any_of(
         elsewhere, [](const auto& each) { return each.first->bell.count() != each.second; });
   };
-  const Nanos began = now();
+  const Nanos began = is_on_loop ? Turn::of_this_thread().start_of_wait() : now();
   while (drain(), progress_ == seen && !has_rung_elsewhere()) {
     if (!connection_) return false;
     const std::shared_ptr<Connection> connection = connection_;
@@ -303,6 +305,13 @@ bool Driver::linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& other
     if (!Turn::of_this_thread().linger(has_rung, began)) return connection->bell.arm() != rings;
   }
   return true;
+}
+
+bool Driver::await_expected() {
+  const std::shared_ptr<Connection> connection = connection_;
+  if (!connection) return false;
+  const std::uint32_t seen = connection->drained_at;
+  return Turn::of_this_thread().await_expected([&] { return connection->bell.count() != seen; });
 }
 
 nb::dict Driver::bytes_sent() const {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/credit.h"
+#include "core/latencies.h"
 #include "core/measures.h"
 #include "engine/channel.h"
 
@@ -15,7 +16,7 @@ namespace asyncdag {
 
 struct DriverSpec {
   struct Input {
-    nb::object selector;  // The key of an Argument, or None for `constant`.
+    nb::object selector;  // The key of an Argument, a function to call, or None for `constant`.
     nb::object constant;
     std::optional<bool> truth;  // As in StepSpec::Result.
     SPEC_FIELDS(selector, constant, truth)
@@ -85,7 +86,9 @@ class Driver : public std::enable_shared_from_this<Driver> {
   bool wait_for_progress(std::uint64_t seen, std::optional<double> timeout);
   // For event loops: waits briefly for progress() to differ from `seen`. After false, the next
   // message makes the eventfd readable. News for one of `others` ends the wait too.
-  bool linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& others);
+  bool linger_or_arm(std::uint64_t seen, const std::vector<Driver*>& others, bool is_on_loop);
+  // For an event loop that its alarm has woken. Returns whether a message came.
+  bool await_expected();
 
   // Changes whenever an output settles, room opens or the connection changes.
   std::uint64_t progress() const { return progress_; }
@@ -124,7 +127,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
   bool is_failed_or_over(std::uint64_t index) {
     return is_finished(index) || in_flight(index).has_failed;
   }
-  Nanos latency(double share) const { return latencies_.percentile(share); }
+  const Latencies& latencies() const { return latencies_; }
   // From the session's first submit to its last result, or to now while an execution is in flight.
   Nanos time_in_use() const {
     if (!connection_ || !connection_->first_submit_time) return 0;
@@ -180,7 +183,7 @@ class Driver : public std::enable_shared_from_this<Driver> {
   std::uint64_t wanted_ = 0, changes_ = 0, items_ = 0;
   std::uint64_t executions_ = 0, unfinished_ = 0, failed_ = 0, cancelled_ = 0;
   int pauses_ = 0;
-  Histogram latencies_;
+  Latencies latencies_;
   Recorder recorder_;
   std::unordered_map<std::uint64_t, Execution*> holders_of_refs_;
   std::vector<Received> unread_failures_;
@@ -231,6 +234,7 @@ class Execution {
   // In an unordered graph, ends it with `error` and skips its calls. False if it is too late.
   bool cancel(nb::handle error);
   bool is_cancelled() const { return is_cancelled_; }
+  bool has_failed() const { return first_failure_ || (abandoned_with_ && !is_cancelled_); }
   // Says that nobody wants one more of its outputs, and returns whether that was the last.
   bool give_up_output();
 

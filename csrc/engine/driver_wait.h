@@ -26,11 +26,10 @@ bool Driver::wait(Done done, std::optional<double> timeout) {
     const std::shared_ptr<Memory> memory = connection_->memory;
     const Doorbell bell = connection_->bell;
     const std::uint32_t seen = connection_->drained_at;
+    const auto arrived = [&] { return bell.count() != seen; };
     if (!has_slept) {
       bool has_rung;
-      without_gil([&] {
-        has_rung = waiter.stay_awake([&] { return bell.count() != seen; }, began, limit);
-      });
+      without_gil([&] { has_rung = waiter.stay_awake(arrived, began, limit); });
       if (!has_rung) {
         if (limit > 0) call(events_.attr("before_blocking"));
         has_slept = true;
@@ -42,7 +41,8 @@ bool Driver::wait(Done done, std::optional<double> timeout) {
         if (limit > Waiter::kLongestPatience) waiter.slept(limit);
         return false;
       }
-      without_gil([&] { bell.sleep(seen, std::min(left, kSignalCheck)); });
+      const auto sleep = [&](Nanos timeout) { bell.sleep(seen, timeout); };
+      without_gil([&] { waiter.doze(arrived, sleep, began, std::min(left, kSignalCheck)); });
       check(PyErr_CheckSignals());
     }
     drain();

@@ -154,6 +154,14 @@ struct Call {
   Call() = default;
   Call(Call&&) = default;
 
+  std::vector<std::uint64_t> executions() const {
+    std::vector<std::uint64_t> indexes;
+    for (const StepOutput& output : outputs) {
+      if (output.needs_call) indexes.push_back(output.execution);
+    }
+    return indexes;
+  }
+
   std::vector<StepOutput> outputs;
   bool is_in_method = false, is_generator = false;
   Nanos began = 0;
@@ -198,6 +206,8 @@ class Program {
   void stop() { is_stopped_ = true, interrupt(); }
   bool is_over() const { return is_over(next_execution_); }
   bool is_in_method() const { return call_.is_in_method; }
+  // Those of the executor's own call, while it is in its method.
+  std::vector<std::uint64_t> running_executions() const { return call_.executions(); }
   bool has_calls_elsewhere() const { return methods_elsewhere_ > 0; }
   const Doorbell& bell() const { return bell_; }
 

@@ -94,8 +94,12 @@ def _program_of(session_id: str) -> _native.Program | None:
     return session.program if (session := sessions.get(session_id)) else None
 
 
-def counts(instance: object, session_id: str) -> tuple[Any, Any] | None:
-    return program.counts() if (program := _program_of(session_id)) else None
+def counts(instance: object, session_id: str) -> tuple[Any, ...] | None:
+    """The program's counts by step and by edge, and the executor's Starvation if it is starved."""
+    if (program := _program_of(session_id)) is None:
+        return None
+    cpu_wait = executor().cpu_wait
+    return *program.counts(), cpu_wait and cpu_wait.starvation()
 
 
 def start_recording(instance: object, session_id: str, spans: int) -> None:

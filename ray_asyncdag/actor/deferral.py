@@ -25,7 +25,7 @@ class Deferred:
     def run(self) -> Any:
         assert callable(self.work)
         self.select_device()
-        return self.context.run(self.work)
+        return self.work()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

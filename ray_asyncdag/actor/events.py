@@ -13,6 +13,7 @@ from ray_asyncdag.actor.finishers import Finishers
 from ray_asyncdag.actor.iterators import ItemIterator
 from ray_asyncdag.actor.tensors import in_transit
 from ray_asyncdag.base.batches import rows_of
+from ray_asyncdag.base.identity import Identity
 from ray_asyncdag.codec import loans
 from ray_asyncdag.errors import GraphMemoryError, TransferError
 from ray_asyncdag.protocol import failures
@@ -24,6 +25,7 @@ class ProgramEvents:
     def __init__(
         self,
         plan: ActorPlan,
+        identity: Identity,
         memory: _native.Memory,
         control: ControlConnection,
         on_quiet: Callable[[], None],
@@ -34,7 +36,7 @@ class ProgramEvents:
         self._control = control
         self.crash_reason = ""
         self.span_listener = profilers.span_listener(this_actor.instance(), plan.steps)
-        self.finishers = Finishers(plan, on_quiet, self.crash)
+        self.finishers = Finishers(plan, identity, on_quiet, self.crash)
         self.finish, self.cancel_calls = self.finishers.add, self.finishers.cancel_calls
         self.iterate = functools.partial(ItemIterator, self.finishers)
         self._held_refs: list[HeldRefs] = []

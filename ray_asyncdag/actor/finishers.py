@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray_asyncdag._native import MEMORY_RETRY_SECONDS, Call, Program, is_turn_over, start_turn
+from ray_asyncdag.actor import running
 from ray_asyncdag.actor.deferral import Deferred
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.actor.executors.loop import LoopExecutor
@@ -23,6 +24,7 @@ from ray_asyncdag.base.background import (
     running_loop,
     supervisor,
 )
+from ray_asyncdag.base.identity import Identity
 from ray_asyncdag.protocol.actor_plan import ActorPlan
 
 DEFERRED_TYPES = (Deferred, concurrent.futures.Future)
@@ -35,9 +37,14 @@ _coroutine_runner = BackgroundLoop("ray_asyncdag-deferred")
 
 class Finishers:
     def __init__(
-        self, plan: ActorPlan, on_quiet: Callable[[], None], on_crash: Callable[[str], None]
+        self,
+        plan: ActorPlan,
+        identity: Identity,
+        on_quiet: Callable[[], None],
+        on_crash: Callable[[str], None],
     ) -> None:
         self.program: Program | None = None
+        self._identity = identity
         self._is_ordered, self._on_quiet, self._on_crash = plan.is_ordered, on_quiet, on_crash
         # These take no slot, since they may be waiting for a generator that needs one.
         self._iterating = {s.id for s in plan.steps if s.streaming and s.streaming.iterates}
@@ -80,7 +87,7 @@ class Finishers:
         elif callable(result.work):
             # In an ordered graph, one step's functions run one after another.
             threads = self._threads_for(step, 1) if self._is_ordered else self._threads_for("any")
-            threads.put(functools.partial(self._run, call, result.run))
+            threads.put(functools.partial(result.context.run, self._run, call, result.run))
         else:
             coroutine = self._await_deferred(call, result)
             self._loop().call_soon_threadsafe(self._tasks.start, coroutine, context=result.context)
@@ -139,6 +146,7 @@ class Finishers:
         if (program := self.program) is None or not program.begin(call):
             self._cancellable.pop(call, None)
             raise asyncio.CancelledError
+        running.handed_over.set((self._identity, call.executions()))
         return program
 
     def _run(self, call: Call, work: Callable[[], Any], slots: Any = None) -> None:

@@ -2,26 +2,33 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.actor.executors.loop import LoopExecutor
-from ray_asyncdag.compiler.plan import ANY_METHOD, Step
+from ray_asyncdag.actor.traced import traced
+from ray_asyncdag.compiler.plan import ANY_METHOD, TRACE_KEYWORD, Step
 
 
 def method_of(instance: object, step: Step, is_ordered: bool) -> Method:
+    @functools.cache
+    def find(name: str, is_stream: bool) -> Method:
+        method = this_actor.bound_method(instance, name)
+        if TRACE_KEYWORD in step.keywords:
+            method = traced(method, f"{type(instance).__name__}.{name}")
+        if is_stream:
+            return executor().generator(method, name)
+        return executor().method(method, name, is_ordered, step.method == ANY_METHOD)
+
     if step.method == ANY_METHOD:
-        return _by_name(instance)
-    streaming = step.streaming
-    if streaming and streaming.iterates:
+        return functools.partial(_call_by_name, find)
+    if step.streaming and step.streaming.iterates:
         _check_is_async(instance, step.method)
-    if streaming and streaming.generates:
-        method = executor().generator(instance, step.method)
-    else:
-        method = executor().method(instance, step.method, is_ordered)
-    return (lambda call: method(*call[0], **call[1])) if step.spreads else method
+    method = find(step.method, bool(step.streaming and step.streaming.generates))
+    return (lambda call, **trace: method(*call[0], **call[1], **trace)) if step.spreads else method
 
 
 def _check_is_async(instance: object, name: str) -> None:
@@ -36,21 +43,15 @@ def _check_is_async(instance: object, name: str) -> None:
         )
 
 
-def _by_name(instance: object) -> Method:
+def _call_by_name(
+    find: Callable[[str, bool], Method],
+    request: tuple[str, bool, Any, dict[str, Any], list[Any] | None],
+    **trace: Any,
+) -> Any:
     """For direct calls, each of which names its method."""
-
-    @functools.cache
-    def find(name: str, is_stream: bool) -> Method:
-        if is_stream:
-            return executor().generator(instance, name)
-        return executor().method(instance, name, is_ordered=False, starts_in_order=True)
-
-    def call(request: tuple[str, bool, Any, dict[str, Any], list[Any] | None]) -> Any:
-        name, is_stream, args, kwargs, objects = request
-        # The caller has waited until these exist.
-        for key in objects or ():
-            holder: Any = kwargs if isinstance(key, str) else args
-            holder[key] = holder[key].future().result()
-        return find(name, is_stream)(*args, **kwargs)
-
-    return call
+    name, is_stream, args, kwargs, objects = request
+    # The caller has waited until these exist.
+    for key in objects or ():
+        holder: Any = kwargs if isinstance(key, str) else args
+        holder[key] = holder[key].future().result()
+    return find(name, is_stream)(*args, **(kwargs | trace if trace else kwargs))

@@ -4,6 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from ray_asyncdag import _native
+from ray_asyncdag.actor import running
 from ray_asyncdag.actor.events import ProgramEvents
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.base.background import Tasks, cancel_all, supervisor
@@ -26,7 +27,7 @@ class ActorSession:
         self, request: JoinRequest, plan: ActorPlan, spec: Spec, groups: "DeviceGroups | None"
     ) -> None:
         self.groups = groups
-        self._session_id = request.session_id
+        self._session_id, self._identity = request.session_id, request.identity
         self.process = plan.process
         # The driver also runs its host's gateway, whose number comes before the replicas'.
         gateway = request.shape["first_replica"] - 1
@@ -43,7 +44,9 @@ class ActorSession:
                 connection.close()
                 connection = supervisor.run(network.dial(*request.call_back))
             self._control = ControlConnection(connection)
-            self.events = ProgramEvents(plan, self.memory, self._control, self._report_if_idle)
+            self.events = ProgramEvents(
+                plan, request.identity, self.memory, self._control, self._report_if_idle
+            )
             self.program: _native.Program | None = _native.Program(
                 self.memory,
                 dict(zip(plan.bells, eventfds, strict=True)),
@@ -58,6 +61,7 @@ class ActorSession:
         program = self.events.finishers.program = self.program
         # First, since it is what may run out of descriptors.
         supervisor.spawn(self._follow_driver())
+        running.programs[program] = self._identity
         executor().run(instance, program, self._on_program_end)
 
     def end(self) -> None:
@@ -113,6 +117,8 @@ class ActorSession:
         self._report_if_idle()
 
     def _on_program_end(self, crash: BaseException | None) -> None:
+        assert self.program is not None
+        del running.programs[self.program]
         self.program = None
         if crash is not None:
             self.events.crash(f"the engine failed: {crash!r}")

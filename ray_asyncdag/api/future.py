@@ -3,18 +3,17 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, Generic
 
 from ray_asyncdag._native import NO_VALUE, Execution
 from ray_asyncdag._ray import compiled_graph
 from ray_asyncdag.api.output import Output
 from ray_asyncdag.base.background import running_loop
+from ray_asyncdag.base.generic import T
 from ray_asyncdag.driver.live.result import Owner
 
-Callback = Callable[["CompiledDAGFuture"], object]
 
-
-class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture):
+class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture, Generic[T]):
     """One output of one execution, with the interface of `asyncio.Future`.
 
     It belongs to no loop: any loop may await it, and a callback runs on the loop that added it.
@@ -35,11 +34,11 @@ class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture):
         self.owner, self.execution, self.output = owner, execution, output
         self._first_loop = first_loop
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, T]:
         if self._is_cancelled:
             raise self._make_cancelled_error()
         if self._value is NO_VALUE:
-            value = self.execution.take_within_turn(self.output)
+            value: T = self.execution.take_within_turn(self.output)
             if value is not NO_VALUE:
                 self._value = value
                 if self.ticket is not None:
@@ -60,10 +59,11 @@ class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture):
     def cancelled(self) -> bool:
         return self._is_cancelled
 
-    def result(self) -> Any:
+    def result(self) -> T:
         if self._value is NO_VALUE and (error := self.exception()) is not None:
             raise error
-        return self._value
+        value: T = self._value
+        return value
 
     def exception(self) -> BaseException | None:
         if self._value is not NO_VALUE or self._error is not None:
@@ -97,10 +97,13 @@ class CompiledDAGFuture(Output, compiled_graph.CompiledDAGFuture):
         return running_loop() or self._first_loop
 
     def add_done_callback(
-        self, callback: Callback, *, context: contextvars.Context | None = None
+        self,
+        callback: Callable[["CompiledDAGFuture[T]"], object],
+        *,
+        context: contextvars.Context | None = None,
     ) -> None:
         context = contextvars.copy_context() if context is None else context
         self.owner.live.listeners.on(self.get_loop()).watch(self, callback, context)
 
-    def remove_done_callback(self, callback: Callback) -> int:
+    def remove_done_callback(self, callback: Callable[["CompiledDAGFuture[T]"], object]) -> int:
         return self.owner.live.listeners.on(self.get_loop()).unwatch(self, callback)

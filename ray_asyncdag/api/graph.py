@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import ray
 from ray.dag import DAGNode
@@ -22,6 +22,7 @@ from ray_asyncdag.api.submitted import SubmittedFuture
 from ray_asyncdag.base import callbacks
 from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.base.checks import seconds
+from ray_asyncdag.base.generic import T
 from ray_asyncdag.codec import loans
 from ray_asyncdag.compiler.passes import read_dag
 from ray_asyncdag.compiler.plan import Plan
@@ -31,21 +32,49 @@ from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.driver.live.result import Result
 from ray_asyncdag.driver.supervision.starting import start_graph
 from ray_asyncdag.errors import GraphClosedError
-from ray_asyncdag.observe import drawing, explain, stats
+from ray_asyncdag.observe import collecting, drawing, explain, metrics
 from ray_asyncdag.observe.stats import GraphStats
 from ray_asyncdag.observe.timeline import Timeline
 
+if TYPE_CHECKING:
+    from ray_asyncdag._ray.compiled_graph import Communicator
+
 _KILL_SECONDS = 2.0
+_Each = TypeVar("_Each")
 
-OnDone = Callable[[Any, BaseException | None], object]
+
+class Outputs(list[T]):
+    """Only for annotations: the graph of a MultiOutputNode of ints is CompiledDAG[Outputs[int]]."""
 
 
-def compile(dag: DAGNode, /, *args: Any, **kwargs: Any) -> "CompiledDAG":
-    """Compile a graph of bound actor methods. docs/reference.md lists the options."""
-    chosen = options.parse(args, kwargs)
-    graph = start_graph(*read_dag(dag, chosen.ordered), chosen, CompiledDAG)
-    if graph.live.options.export_metrics:
-        supervisor.spawn(stats.export(graph.live))
+@options.with_spelling_help
+def compile(
+    dag: DAGNode,
+    /,
+    _submit_timeout: float | None = None,
+    _buffer_size_bytes: int | None = None,
+    enable_asyncio: bool = False,
+    _max_inflight_executions: int | None = None,
+    _max_buffered_results: int | None = None,
+    _overlap_gpu_communication: bool | None = None,
+    _default_communicator: "Communicator | Literal['create'] | None" = "create",
+    *,
+    name: str | None = None,
+    ordered: bool | None = None,
+    max_memory: int | None = None,
+    independent_outputs: bool = False,
+    on_error: Literal["continue", "stop"] = "continue",
+    restart: bool = False,
+    tensor_backend: Literal["nccl", "gloo"] = "nccl",
+    export_metrics: bool = False,
+    trace: bool | None = None,
+    stall_warning_s: float | None = options.STALL_SECONDS,
+) -> "CompiledDAG[Any]":
+    """Compile a graph of bound actor methods. docs/reference.md explains the options."""
+    chosen = options.parse(**locals())
+    graph: CompiledDAG[Any] = start_graph(*read_dag(dag, chosen.ordered), chosen, CompiledDAG)
+    if chosen.export_metrics:
+        supervisor.spawn(metrics.export_graph(graph.live))
     if os.environ.get("RAY_CGRAPH_VISUALIZE_SCHEDULE") == "1":
         print(graph.explain())
     return graph
@@ -56,7 +85,7 @@ def _check_callable(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a function, not {type(value).__name__}.")
 
 
-class CompiledDAG:
+class CompiledDAG(Generic[T]):
     """A running graph. Any number of threads, coroutines and event loops may use it at once."""
 
     def __init__(self, live: LiveGraph) -> None:
@@ -69,6 +98,12 @@ class CompiledDAG:
         self._positions = range(len(live.session.plan.outputs))
         self._quota = Quota.of(live.options)
 
+    @overload
+    def execute(
+        self: "CompiledDAG[Outputs[_Each]]", /, *args: Any, **kwargs: Any
+    ) -> list[CompiledDAGRef[_Each]]: ...
+    @overload
+    def execute(self, /, *args: Any, **kwargs: Any) -> CompiledDAGRef[T]: ...
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start an execution, and return a CompiledDAGRef, or a list for a MultiOutputNode.
 
@@ -88,6 +123,12 @@ class CompiledDAG:
             self._count(quota, refs)
         return refs
 
+    @overload
+    async def execute_async(
+        self: "CompiledDAG[Outputs[_Each]]", /, *args: Any, **kwargs: Any
+    ) -> list[CompiledDAGFuture[_Each]]: ...
+    @overload
+    async def execute_async(self, /, *args: Any, **kwargs: Any) -> CompiledDAGFuture[T]: ...
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `execute`, but gives CompiledDAGFutures, and waits without blocking the loop."""
         if (quota := self._quota) is not None:
@@ -121,11 +162,17 @@ class CompiledDAG:
         for output in listed:
             output.ticket = ticket
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
+    def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[T]":
         """Start an execution, and return one future for its value, or its list of values."""
         return SubmittedFuture(self._start(args, kwargs))
 
-    def submit_with_callback(self, on_done: OnDone, /, *args: Any, **kwargs: Any) -> None:
+    def submit_with_callback(
+        self,
+        on_done: Callable[[T | None, BaseException | None], object],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         """Like `submit`, but a background thread calls `on_done(value, error)` once instead."""
         _check_callable("on_done", on_done)
         self._start(args, kwargs).call_when_done(
@@ -135,13 +182,13 @@ class CompiledDAG:
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         return Result(self, submitting.submit(self.live, args, kwargs), self.live.whole_result)
 
-    def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream[T]:
         """Start an execution, and return its output's items as they come. It never blocks."""
         return start_stream(self, args, kwargs)
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, progress: bool = False
-    ) -> Iterator[Any]:
+    ) -> Iterator[T]:
         """Run each item, with the pipeline kept full, and yield the results in order.
 
         For a graph with several inputs, an item is a tuple of them or a dict of keywords. With
@@ -155,7 +202,7 @@ class CompiledDAG:
         *,
         ordered: bool = True,
         progress: bool = False,
-    ) -> AsyncIterator[Any]:
+    ) -> AsyncIterator[T]:
         """Like `map`, for `async for`."""
         return mapping.map_items_async(GraphPipeline(self, ordered), items, progress)
 
@@ -202,13 +249,13 @@ class CompiledDAG:
         _check_callable("callback", callback)
         self.live.life.on_close(callback)
 
-    def __enter__(self) -> "CompiledDAG":
+    def __enter__(self) -> "CompiledDAG[T]":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.teardown()
 
-    async def __aenter__(self) -> "CompiledDAG":
+    async def __aenter__(self) -> "CompiledDAG[T]":
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -237,7 +284,7 @@ class CompiledDAG:
 
     def stats(self) -> GraphStats:
         """Counts, latencies, busy shares and the bottleneck. Print it, or call `to_dict()`."""
-        return supervisor.run(stats.collect(self.live))
+        return supervisor.run(collecting.collect(self.live))
 
     def timeline(self, max_spans: int = 200_000) -> Timeline:
         """Record what happens inside a `with` block, then `save` it as .json, .png or .svg."""

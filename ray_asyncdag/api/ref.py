@@ -1,16 +1,17 @@
 """What `execute` returns."""
 
 from collections.abc import Generator
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn
 
 from ray_asyncdag._native import NO_VALUE
 from ray_asyncdag._ray import compiled_graph, serialization
 from ray_asyncdag._ray.compiled_graph import RayChannelTimeoutError
 from ray_asyncdag.api.output import Output
 from ray_asyncdag.base.checks import seconds
+from ray_asyncdag.base.generic import T
 
 
-class CompiledDAGRef(Output, compiled_graph.CompiledDAGRef):
+class CompiledDAGRef(Output, compiled_graph.CompiledDAGRef, Generic[T]):
     """One output of one execution. Like an ObjectRef, it can be read any number of times."""
 
     def ready(self) -> bool:
@@ -25,8 +26,9 @@ class CompiledDAGRef(Output, compiled_graph.CompiledDAGRef):
         """In an unordered graph, skip what is left of the execution. False if it is too late."""
         return self.cancel_execution()
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, timeout: float | None = None) -> T:
         """Wait for the value. A timeout of 0 only looks, and -1 has no limit."""
+        value: T
         graph = self.owner.live
         timeout = graph.options.get_timeout if timeout is None else seconds("timeout", timeout)
         if self.ticket is not None:
@@ -39,15 +41,16 @@ class CompiledDAGRef(Output, compiled_graph.CompiledDAGRef):
             self._raise_if_taken_away()
         if (value := self.execution.get(self.output, timeout)) is not NO_VALUE:
             return value
-        return self.value(is_for_plain_get=True) if self.done() else self._time_out(timeout)
+        value = self.value(is_for_plain_get=True) if self.done() else self._time_out(timeout)
+        return value
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, T]:
         if not self.execution.is_done_within_turn(self.output):
             yield from self.until_done()
         self._count_fetch()
         if self.owner.live.life.is_torn_down:
             self._raise_if_taken_away()
-        value = self.execution.get(self.output, 0)
+        value: T = self.execution.get(self.output, 0)
         return self.value() if value is NO_VALUE else value
 
     def _raise_if_taken_away(self) -> None:

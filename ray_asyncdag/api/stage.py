@@ -9,7 +9,7 @@ from ray.dag import DAGNode, MultiOutputNode
 from ray_asyncdag._ray import actors, nodes
 from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.base.batches import Balancing
-from ray_asyncdag.base.checks import seconds
+from ray_asyncdag.base.checks import optional_name, seconds
 from ray_asyncdag.compiler.stages import Replica, StageReplicas
 from ray_asyncdag.protocol.topology import MOST_REPLICAS
 
@@ -37,6 +37,7 @@ def iterate(stream: DAGNode) -> Any:
 def stage(
     methods: Any,
     *,
+    name: str | None = None,
     max_in_flight: int | None = None,
     max_batch_size: int | None = None,
     batch_wait_s: float = 0.0,
@@ -48,19 +49,20 @@ def stage(
     list of results. An execution whose replica dies is tried `max_retries` more times.
     """
     balancing = Balancing.checked(max_in_flight, max_batch_size, batch_wait_s, max_retries)
-    return Stage(methods if isinstance(methods, list | tuple) else [methods], balancing)
+    listed = methods if isinstance(methods, list | tuple) else [methods]
+    return Stage(listed, balancing, optional_name(name))
 
 
 class Stage:
     """Made by `stage`. A change of its replicas reaches every graph that it is bound in."""
 
-    def __init__(self, methods: Sequence[Any], balancing: Balancing) -> None:
+    def __init__(self, methods: Sequence[Any], balancing: Balancing, name: str | None) -> None:
         if not methods:
             raise ValueError("A stage needs at least one method, as in stage([actor.method]).")
         first, self._num_returns = _replica_of(methods[0])
         self._method = first.method
         self._shared = StageReplicas(
-            actors.class_name(first.handle), balancing, [], first.generates
+            name or f"stage({actors.class_name(first.handle)})", balancing, [], first.generates
         )
         for method in methods:
             self._shared.replicas.append(self._new_replica(method))

@@ -1,10 +1,12 @@
 """What `graph.stream`, `pool.stream` and a direct call of a generator return."""
 
-from typing import Any, NoReturn, Protocol
+from typing import Any, Generic, NoReturn, Protocol
 
 from ray_asyncdag import _native
 from ray_asyncdag._native import NO_VALUE, STREAM, Execution
 from ray_asyncdag._ray.compiled_graph import RayChannelTimeoutError
+from ray_asyncdag.base import tracing
+from ray_asyncdag.base.generic import T
 from ray_asyncdag.driver.live import submitting
 from ray_asyncdag.driver.live.result import CANCELLED, Owner, Result
 
@@ -17,7 +19,7 @@ class Start(Protocol):
     def close(self) -> None: ...
 
 
-class Stream:
+class Stream(Generic[T]):
     """An execution's items, for `for` and `async for`. An error comes after the items before it.
 
     Closing it, leaving its `with` block or dropping it stops the methods that make the items.
@@ -41,15 +43,16 @@ class Stream:
         self._timeout = result.owner.live.options.get_timeout
         self._execution = result.execution
 
-    def __iter__(self) -> "Stream":
+    def __iter__(self) -> "Stream[T]":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> T:
+        item: T
         while (execution := self._execution) is not None:
             if (item := execution.next_item(self._output, self._timeout)) is not NO_VALUE:
                 return item
             if execution.has_run_out():
-                self._end(StopIteration)
+                raise self._end(StopIteration)
             if not execution.has_item_or_end() and self._timeout is not None:
                 raise RayChannelTimeoutError(
                     f"The stream had no item within {self._timeout} s. It is still open: read it "
@@ -63,16 +66,17 @@ class Stream:
             self._give_up_start()
         return next(self)
 
-    def __aiter__(self) -> "Stream":
+    def __aiter__(self) -> "Stream[T]":
         return self
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> T:
+        item: T
         while (source := self._source) is not None:
             if (execution := self._execution) is not None:
                 if (item := execution.next_item_within_turn(self._output)) is not NO_VALUE:
                     return item
                 if execution.has_run_out():
-                    self._end(StopAsyncIteration)
+                    raise self._end(StopAsyncIteration)
                 assert isinstance(source, Result)
                 listener = source.owner.live.listeners.here()
                 await listener.until(execution.has_item_or_end, execution.index)
@@ -89,11 +93,12 @@ class Stream:
             self.close()
             raise
 
-    def _end(self, stop: type[Exception]) -> NoReturn:
+    def _end(self, stop: type[Exception]) -> BaseException:
+        """A variable in the frame that raises it would hold the execution's memory in a cycle."""
         result = self._source
         error = result.error() if isinstance(result, Result) else None
         self.close()
-        raise stop if error is None else error
+        return stop() if error is None else error
 
     def close(self) -> None:
         """Any thread may call this. Whoever is waiting for an item then sees the end."""
@@ -106,13 +111,13 @@ class Stream:
     async def aclose(self) -> None:
         self.close()
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> "Stream[T]":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def __aenter__(self) -> "Stream":
+    async def __aenter__(self) -> "Stream[T]":
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -127,17 +132,21 @@ class _WaitForRoom:
 
     def __init__(self, owner: Owner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._owner, self._arguments = owner, _native.capture((args, kwargs))
+        self._trace = tracing.current()
 
     def _result(self, execution: Execution) -> Result:
         return Result(self._owner, execution, self._owner.live.whole_result)
 
     def wait(self) -> Result:
         args, kwargs = self._arguments.decode()
-        return self._result(submitting.submit(self._owner.live, args, kwargs, STREAM))
+        with tracing.sending(self._trace):
+            return self._result(submitting.submit(self._owner.live, args, kwargs, STREAM))
 
     async def wait_async(self) -> Result:
         args, kwargs = self._arguments.decode()
-        return self._result(await submitting.submit_async(self._owner.live, args, kwargs, STREAM))
+        with tracing.sending(self._trace):
+            execution = await submitting.submit_async(self._owner.live, args, kwargs, STREAM)
+        return self._result(execution)
 
     def close(self) -> None:
         """Nothing has been sent."""

@@ -22,3 +22,9 @@ def seconds(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
         raise ValueError(f"{name} must be a number of seconds, or -1 for no limit, not {value!r}.")
     return float(value)
+
+
+def optional_name(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise ValueError(f"name must be a text that is not empty, not {value!r}.")
+    return value

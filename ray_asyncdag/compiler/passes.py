@@ -10,7 +10,7 @@ from ray_asyncdag.compiler.channels import ChannelFacts
 from ray_asyncdag.compiler.discover import discover
 from ray_asyncdag.compiler.edges import connect
 from ray_asyncdag.compiler.outline import outline
-from ray_asyncdag.compiler.plan import Bindings, Plan
+from ray_asyncdag.compiler.plan import TRACE_KEYWORD, Bindings, Plan, Step, TraceContext
 from ray_asyncdag.compiler.schedule import schedule
 from ray_asyncdag.compiler.streams import check_flow, find_origins
 from ray_asyncdag.compiler.transfers import add_transfers
@@ -30,6 +30,18 @@ def read_dag(dag: DAGNode, ordered: bool | None = None) -> tuple[Plan, Bindings]
     plan = check_flow(replace(plan, is_ordered=is_ordered))
     bindings.outline.extend(outline(dag, nodes, bindings.process_by_actor_id, origins))
     return plan, bindings
+
+
+def add_trace_context(plan: Plan) -> Plan:
+    """It travels as one more input, so nothing else in the engine knows of traces."""
+
+    def add(step: Step) -> Step:
+        if step.action or step.is_choice:
+            return step
+        operands, keywords = (*step.operands, TraceContext()), (*step.keywords, TRACE_KEYWORD)
+        return replace(step, operands=operands, keywords=keywords)
+
+    return replace(plan, steps=tuple(map(add, plan.steps)))
 
 
 def finish_plan(plan: Plan, facts: ChannelFacts) -> Plan:

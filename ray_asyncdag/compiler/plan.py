@@ -1,6 +1,7 @@
 """The Plan: what every process of a graph does, as plain data."""
 
 import functools
+import html
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import EllipsisType
@@ -37,6 +38,17 @@ class Start:
 
     def __str__(self) -> str:
         return "start"
+
+
+@dataclass(frozen=True, slots=True)
+class TraceContext:
+    """The caller's OpenTelemetry context. In a traced graph each call gets it as TRACE_KEYWORD."""
+
+    def __str__(self) -> str:
+        return "context"
+
+
+TRACE_KEYWORD = "__trace__"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +90,7 @@ class Receipt:
         return f"receipt(%{self.step})"
 
 
-Value = Argument | Start | Constant | Result | Done | Receipt
+Value = Argument | Start | TraceContext | Constant | Result | Done | Receipt
 
 
 @dataclass(frozen=True, slots=True)
@@ -268,6 +280,12 @@ class Plan:
             readers = ", ".join(self.names[process] for process in edge.readers)
             lines.append(f"  {edge.value}: {self.names[edge.writer]} -> {readers}")
         return "\n".join([*lines, *self.describe_routes(), self.describe_outputs()])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
 
     def describe_routes(self) -> list[str]:
         lines = ["tensors:"] if self.routes else []

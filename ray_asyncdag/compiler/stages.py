@@ -30,7 +30,7 @@ class Replica:
 class StageReplicas:
     """Only the supervisor changes it."""
 
-    class_name: str
+    name: str
     balancing: Balancing
     replicas: list[Replica]
     generates: bool

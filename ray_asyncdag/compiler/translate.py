@@ -55,7 +55,7 @@ def _names(processes: list[Any]) -> tuple[str, ...]:
     def name_of(each: Any) -> str:
         if not isinstance(each, ray_nodes.Router):
             return actors.class_name(each)
-        return f"stage({each.stage.class_name})" if each.stage else "when"
+        return str(each.stage.name) if each.stage else "when"
 
     counts = Counter(map(name_of, processes))
     names = ["driver"]

@@ -13,6 +13,7 @@ from collections import deque
 
 from ray_asyncdag._native import PLAIN, STREAM
 from ray_asyncdag._ray import actors
+from ray_asyncdag.base import tracing
 from ray_asyncdag.base.background import finish_despite_interrupt, start_thread
 from ray_asyncdag.compiler.one_call import plan_one_call
 from ray_asyncdag.compiler.plan import ANY_METHOD
@@ -113,7 +114,8 @@ class Link:
             borrower = self._connect()
         arguments, kind = (call.request(),), STREAM if call.is_stream else PLAIN
         try:
-            execution = submitting.submit(borrower.live, arguments, {}, kind)
+            with tracing.sending(call.trace):
+                execution = submitting.submit(borrower.live, arguments, {}, kind)
         except GraphClosedError:
             if borrower.live.life.is_torn_down:
                 raise
@@ -147,7 +149,7 @@ class Link:
     def _connect(self) -> Borrower:
         # Like a plain call, a direct one has no limit on its time, whatever graphs have.
         chosen = dataclasses.replace(
-            options.parse((), dict(stall_warning_s=None)),
+            options.parse(name=actors.class_name(self._handle), stall_warning_s=None),
             submit_timeout=None,
             get_timeout=None,
             max_inflight_executions=None,

@@ -8,6 +8,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayTaskError
 
 from ray_asyncdag import _native
+from ray_asyncdag.base import tracing
 from ray_asyncdag.direct_calls.refs import DirectRef, Later, LaterRef
 
 REF_TYPES = frozenset({ray.ObjectRef, DirectRef, LaterRef})
@@ -71,6 +72,7 @@ class QueuedCall:
         values = [*self._args, *self._kwargs.values()]
         self._refs = [value for value in values if type(value) in REF_TYPES]
         self.size = _OWN_BYTES + sum(v.size for v in values if isinstance(v, _native.Captured))
+        self.trace = tracing.current()
         self._is_watching = False
 
     def is_ready(self, wake: Callable[[], None]) -> bool | None:

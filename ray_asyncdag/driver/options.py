@@ -2,33 +2,20 @@
 
 import dataclasses
 import difflib
+import functools
+import inspect
 import math
 import os
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from ray_asyncdag._ray.compiled_graph import DAGContext
-from ray_asyncdag.base.checks import seconds, whole_number
+from ray_asyncdag.base import tracing
+from ray_asyncdag.base.checks import optional_name, seconds, whole_number
+from ray_asyncdag.base.identity import Identity
 
-# Ray's options, in the order in which `experimental_compile` takes them by position.
-_RAY_OPTIONS = (
-    "_submit_timeout",
-    "_buffer_size_bytes",
-    "enable_asyncio",
-    "_max_inflight_executions",
-    "_max_buffered_results",
-    "_overlap_gpu_communication",
-    "_default_communicator",
-)
-_OUR_OPTIONS = (
-    "ordered",
-    "max_memory",
-    "independent_outputs",
-    "on_error",
-    "restart",
-    "tensor_backend",
-    "export_metrics",
-    "stall_warning_s",
-)
+_Options = ParamSpec("_Options")
+_Graph = TypeVar("_Graph")
 
 # A DAGContext field at Ray's default counts as unset, unless its variable is set.
 _RAY_DEFAULTS = {
@@ -40,7 +27,7 @@ _RAY_DEFAULTS = {
     "max_buffered_results": 1000,
     "overlap_gpu_communication": False,
 }
-_STALL_SECONDS = 10.0
+STALL_SECONDS = 10.0
 _SMALLEST_MEMORY = 1 << 16
 _LARGEST_MEMORY = 1 << 46
 
@@ -49,6 +36,8 @@ _LARGEST_MEMORY = 1 << 46
 class Options:
     """None stands for no limit, except that `max_memory` then has its default."""
 
+    identity: Identity
+    trace: bool
     submit_timeout: float | None
     get_timeout: float | None
     max_inflight_executions: int | None
@@ -66,8 +55,8 @@ class Options:
     tensor_backend: Literal["nccl", "gloo"]
 
 
-def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
-    given = _by_name(args, kwargs)
+def parse(**given: Any) -> Options:
+    """For one graph. The names are those of `compile`."""
 
     def chosen(option: str) -> tuple[str, Any]:
         if given.get(option) is not None:
@@ -80,6 +69,8 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
     _flag("enable_asyncio", given.get("enable_asyncio"))
     max_memory = _count("max_memory", given.get("max_memory"), _SMALLEST_MEMORY)
     return Options(
+        identity=Identity(optional_name(given.get("name"))),
+        trace=tracing.is_on() if given.get("trace") is None else _flag("trace", given["trace"]),
         submit_timeout=seconds(*chosen("_submit_timeout")),
         get_timeout=seconds(*chosen("get_timeout")),
         max_inflight_executions=_count(*chosen("_max_inflight_executions")),
@@ -92,7 +83,7 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
         on_error=_one_of("on_error", given.get("on_error"), "continue", "stop"),
         tensor_backend=_one_of("tensor_backend", given.get("tensor_backend"), "nccl", "gloo"),
         export_metrics=_flag("export_metrics", given.get("export_metrics")),
-        stall_warning_s=seconds("stall_warning_s", given.get("stall_warning_s", _STALL_SECONDS)),
+        stall_warning_s=seconds("stall_warning_s", given.get("stall_warning_s", STALL_SECONDS)),
         restart=_flag("restart", given.get("restart")),
     )
 
@@ -110,19 +101,18 @@ def teardown_timeout(default: float | None = None) -> float:
     return math.inf if limit is None else limit
 
 
-def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    if len(args) > len(_RAY_OPTIONS):
-        raise TypeError(f"At most {len(_RAY_OPTIONS)} options can be given by position.")
-    given = dict(zip(_RAY_OPTIONS, args, strict=False))
-    known = _RAY_OPTIONS + _OUR_OPTIONS
-    for name in kwargs:
-        if name in given:
-            raise TypeError(f"The option {name} was given both by position and by name.")
-        if name not in known:
+def with_spelling_help(compile: Callable[_Options, _Graph]) -> Callable[_Options, _Graph]:
+    known = list(inspect.signature(compile).parameters)[1:]
+
+    @functools.wraps(compile)
+    def checked(*args: _Options.args, **kwargs: _Options.kwargs) -> _Graph:
+        for name in kwargs.keys() - known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
             raise TypeError(f"Unknown compile option {name!r}. {hint}")
-    return given | kwargs
+        return compile(*args, **kwargs)
+
+    return checked
 
 
 def _count(name: str, value: Any, smallest: int = 1) -> int | None:

@@ -8,26 +8,17 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from time import monotonic_ns
 from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag.base.batches import PLAIN_ACTORS_CALLS, Balancing
 from ray_asyncdag.errors import BacklogFullError, NoReplicaError
+from ray_asyncdag.observe.stats import PoolStats, latency_fields
 from ray_asyncdag.pool.requests import Call, Replica, Request
 
 # Nothing tells the pool when a replica has restarted, or has room in its graph again.
 _READY_CHECK_SECONDS = 0.005
-
-
-@dataclass(frozen=True)
-class PoolStats:
-    backlog: int
-    retried: int
-    lost_replicas: int
-    # Counted in requests, for each replica that is in the pool now.
-    in_flight: tuple[int, ...]
-    finished: tuple[int, ...]
 
 
 class Dispatcher:
@@ -46,7 +37,8 @@ class Dispatcher:
         self._max_backlog = max_backlog
         self.requests_for_each = (self._in_flight or PLAIN_ACTORS_CALLS) * (self._batch_size or 1)
         self._numbers = itertools.count()
-        self._retried = self._lost = 0
+        self._requests = self._errors = self._rejected = self._retried = self._lost = 0
+        self._latencies = _native.Latencies()
 
     def add(self, replica: Replica) -> None:
         with self.lock:
@@ -87,19 +79,22 @@ class Dispatcher:
         if self._batch_size and (len(args) != 1 or kwargs):
             raise TypeError("With max_batch_size, a request must be exactly one positional value.")
         with self.lock:
+            self._requests += 1
             # Tending only frees places, so it can wait if there is a good one already.
             if self._send_now(request, must_be_idle=counts_as_backlog):
                 return
             self.tend()
             self._check_open()
             if not self.replicas:
+                self._errors += 1
                 raise _no_replica()
             if self._send_now(request, must_be_idle=False):
                 return
         try:
             request.capture()
         except Exception as error:
-            request.error = error
+            with self.lock:
+                self.fail(request, error)
             return
         request.retries_left = self._retries
         with self.lock:
@@ -138,6 +133,7 @@ class Dispatcher:
         if len(self.backlog) >= room:
             self.backlog.keep_only(Request.is_waiting)
         if len(self.backlog) >= room:
+            self._requests, self._rejected = self._requests - 1, self._rejected + 1
             raise BacklogFullError(
                 f"All replicas are busy and {limit} requests are waiting, which is max_backlog. "
                 "Try again later, or add replicas."
@@ -226,6 +222,7 @@ class Dispatcher:
         if request in self.listened:
             self.to_tell.append(request)
         request.error = error
+        self._errors += not request.is_cancelled()
         request.tell_of_change()
 
     def _release(self, call: Call) -> None:
@@ -236,6 +233,8 @@ class Dispatcher:
                 continue
             if (has_run and not request.retries_left) or request.done():
                 replica.finished += 1
+                self._latencies.add(request.began, monotonic_ns())
+                self._errors += call.result is not None and call.result.execution.has_failed
                 if request in self.listened:
                     self.to_tell.append(request)
                 continue
@@ -249,10 +248,15 @@ class Dispatcher:
         self.backlog.set_calls(replica.number, len(others))
         replica.calls, call.batch = others, []
 
-    def stats(self) -> PoolStats:
+    def stats(self, name: str) -> PoolStats:
         with self.lock:
             replicas = self.replicas.values()
             return PoolStats(
+                name=name,
+                requests=self._requests,
+                errors=self._errors,
+                rejected=self._rejected,
+                **latency_fields(self._latencies.summary()),
                 backlog=len({*filter(Request.is_waiting, self.backlog.waiting())}),
                 retried=self._retried,
                 lost_replicas=self._lost,

@@ -2,8 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Generic
 
 from ray.actor import ActorHandle
 
@@ -12,19 +13,24 @@ from ray_asyncdag.api.graph import CompiledDAG
 from ray_asyncdag.api.stream import Stream
 from ray_asyncdag.api.submitted import SubmittedFuture
 from ray_asyncdag.base import callbacks
+from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.base.batches import Balancing
-from ray_asyncdag.base.checks import seconds, whole_number
+from ray_asyncdag.base.checks import optional_name, seconds, whole_number
+from ray_asyncdag.base.generic import T
+from ray_asyncdag.base.identity import Identity
 from ray_asyncdag.compiler.one_call import plan_one_call
 from ray_asyncdag.driver import options
 from ray_asyncdag.driver.supervision.starting import start_graph
-from ray_asyncdag.pool.dispatcher import Dispatcher, PoolStats
+from ray_asyncdag.observe.metrics import EXPORT_SECONDS, Exporter
+from ray_asyncdag.observe.stats import PoolStats
+from ray_asyncdag.pool.dispatcher import Dispatcher
 from ray_asyncdag.pool.pipeline import PoolPipeline
 from ray_asyncdag.pool.requests import Replica
 from ray_asyncdag.pool.streams import start_stream
 from ray_asyncdag.pool.tending import TendedRequest, Tending
 
 
-class ReplicaPool:
+class ReplicaPool(Generic[T]):
     """Sends each request to the replica with the least to do.
 
     Replicas are actors with the name of their `method`, or compiled graphs. With `max_batch_size`,
@@ -38,6 +44,8 @@ class ReplicaPool:
         replicas: Sequence[Any],
         method: str | None = None,
         *,
+        name: str | None = None,
+        export_metrics: bool = False,
         max_in_flight: int | None = None,
         max_backlog: int | None = None,
         max_retries: int = 0,
@@ -46,7 +54,8 @@ class ReplicaPool:
     ) -> None:
         balancing = Balancing.checked(max_in_flight, max_batch_size, batch_wait_s, max_retries)
         backlog = None if max_backlog is None else whole_number("max_backlog", max_backlog, 0)
-        self._method = method
+        self._method, self._identity = method, Identity(optional_name(name))
+        self._exporter = Exporter() if export_metrics else None
         self._dispatcher = Dispatcher(balancing, backlog)
         self._tending = Tending(self._dispatcher)
         self._unfinished_callbacks: set[object] = set()
@@ -58,6 +67,8 @@ class ReplicaPool:
         except BaseException:
             self.close()
             raise
+        if export_metrics:
+            supervisor.spawn(self._keep_exporting(weakref.ref(self)))
 
     def add(self, replica: Any) -> None:
         if isinstance(replica, CompiledDAG):
@@ -70,8 +81,8 @@ class ReplicaPool:
             )
         # Fails for a method that the actor does not have.
         getattr(replica, self._method)
-        chosen = options.parse((), dict(restart=True))
-        graph = start_graph(*plan_one_call(replica, self._method), chosen, CompiledDAG)
+        chosen = options.parse(name=self._identity.name, restart=True)
+        graph: CompiledDAG = start_graph(*plan_one_call(replica, self._method), chosen, CompiledDAG)
         self._add(Replica(replica, graph, is_ours=True))
 
     def _add(self, replica: Replica) -> None:
@@ -102,13 +113,14 @@ class ReplicaPool:
     async def remove_async(self, replica: Any, timeout: float | None = None) -> None:
         await asyncio.to_thread(self.remove, replica, timeout)
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[Any]":
+    def submit(self, /, *args: Any, **kwargs: Any) -> "concurrent.futures.Future[T]":
         """Never blocks. A future that is cancelled before its request is sent never runs."""
         self._tending.submit(request := TendedRequest(self._tending, args, kwargs), True)
         return SubmittedFuture(request, self._unfinished_callbacks)
 
-    async def submit_async(self, /, *args: Any, **kwargs: Any) -> Any:
+    async def submit_async(self, /, *args: Any, **kwargs: Any) -> T:
         """Returns the result. Cancelling it has the same effect as for `submit`."""
+        value: T
         self._tending.submit(request := TendedRequest(self._tending, args, kwargs), True)
         try:
             await request.wait_async()
@@ -122,13 +134,13 @@ class ReplicaPool:
             raise error
         return value
 
-    def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream[T]:
         """For a generator method, or graphs whose output is a stream. It never blocks."""
         return start_stream(self._tending, args, kwargs)
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, progress: bool = False
-    ) -> Iterator[Any]:
+    ) -> Iterator[T]:
         """Yields each item's result. It keeps the replicas busy, and ignores `max_backlog`."""
         return mapping.map_items(PoolPipeline(self._tending, ordered), items, progress)
 
@@ -138,13 +150,13 @@ class ReplicaPool:
         *,
         ordered: bool = True,
         progress: bool = False,
-    ) -> AsyncIterator[Any]:
+    ) -> AsyncIterator[T]:
         """Like `map`, for `async for`."""
         return mapping.map_items_async(PoolPipeline(self._tending, ordered), items, progress)
 
     def stats(self) -> PoolStats:
         self._tending.tend()
-        return self._dispatcher.stats()
+        return self._dispatcher.stats(str(self._identity))
 
     def close(self, cancel_waiting: bool = False) -> None:
         """Finishes the requests that were submitted, and ends the graphs that it compiled."""
@@ -158,14 +170,27 @@ class ReplicaPool:
         for replica in dispatcher.all_replicas:
             replica.dismiss()
         dispatcher.forget_replicas()
+        self._export()
+        self._exporter = None
 
-    def __enter__(self) -> "ReplicaPool":
+    def _export(self) -> bool:
+        if (exporter := self._exporter) is not None:
+            exporter.add_pool(self.stats)
+        return exporter is not None
+
+    @staticmethod
+    async def _keep_exporting(pool: "weakref.ref[ReplicaPool]") -> None:
+        while (alive := pool()) and alive._export():  # noqa: SLF001
+            del alive
+            await asyncio.sleep(EXPORT_SECONDS)
+
+    def __enter__(self) -> "ReplicaPool[T]":
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
         self.close(cancel_waiting=kind is not None)
 
-    async def __aenter__(self) -> "ReplicaPool":
+    async def __aenter__(self) -> "ReplicaPool[T]":
         return self
 
     async def __aexit__(self, kind: object, *exception: object) -> None:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from ray.exceptions import ActorDiedError
 from ray_asyncdag import _native
 from ray_asyncdag._ray import actors
 from ray_asyncdag.api.graph import CompiledDAG
+from ray_asyncdag.base import tracing
 from ray_asyncdag.base.batches import rows_of
 from ray_asyncdag.driver.live.lifecycle import State
 from ray_asyncdag.driver.live.result import Outcome, Result
@@ -32,6 +34,8 @@ class Request:
     on_change: Callable[[], None] | None = None
     # Its args and kwargs, or a Captured that holds them.
     arguments: Any
+    began: int
+    trace: tracing.Carrier = None
 
     def capture(self) -> None:
         """For a request that may be sent after the caller has gone on to change its arguments."""
@@ -40,7 +44,7 @@ class Request:
             self.arguments = _native.capture(self.arguments)
         elif args and type(args[0]) not in _IMMUTABLE:
             self.arguments = (_native.capture(args[0]),), {}
-        self.is_captured = True
+        self.trace, self.is_captured = tracing.current(), True
 
     def is_waiting(self) -> bool:
         return self.call is None and self.error is None
@@ -123,7 +127,18 @@ class Call:
             return (given,), {}
         return given.decode() if isinstance(given, _native.Captured) else given  # type: ignore[no-any-return]
 
+    def in_its_traces(self) -> AbstractContextManager[None]:
+        if not self.batch[0].is_captured:
+            return tracing.sending(tracing.current())
+        return tracing.sending([request.trace for request in self.batch])
+
     def submit(self) -> None:
+        if self.replica.live.options.trace:
+            with self.in_its_traces():
+                return self._submit()
+        return self._submit()
+
+    def _submit(self) -> None:
         args, kwargs = self.arguments()
         # No Python runs between the submit and the list, so Ctrl-C cannot lose an execution.
         self.answers.extend(map(self.replica.live.driver.submit, (args,), (kwargs,), (self.kind,)))

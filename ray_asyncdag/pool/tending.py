@@ -5,6 +5,7 @@ import concurrent.futures
 import contextvars
 import functools
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
 
 from ray_asyncdag._native import STREAM
@@ -152,9 +153,10 @@ class Tending:
 
     async def _send_when_it_fits(self, call: Call, news: asyncio.Event) -> None:
         try:
-            execution = await submitting.submit_async(
-                call.replica.live, *call.arguments(), call.kind
-            )
+            with call.in_its_traces():
+                execution = await submitting.submit_async(
+                    call.replica.live, *call.arguments(), call.kind
+                )
         except Exception as error:
             with self.dispatcher.lock:
                 self.dispatcher.refuse(call, error)
@@ -186,7 +188,7 @@ class TendedRequest(Request):
     """What a future or a coroutine waits on. It is the Source of a SubmittedFuture."""
 
     def __init__(self, tending: Tending, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.arguments, self._tending = (args, kwargs), tending
+        self.arguments, self._tending, self.began = (args, kwargs), tending, monotonic_ns()
 
     def has_started(self) -> bool:
         return self.was_sent or self.call is not None

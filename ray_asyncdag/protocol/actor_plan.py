@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ray_asyncdag.base.identity import Identity
 from ray_asyncdag.compiler.plan import Constant, Edge, Step
 from ray_asyncdag.compiler.tensor_plan import Group, Leg
 from ray_asyncdag.protocol.topology import Spec
@@ -55,6 +56,7 @@ class ActorPlan:
 @dataclass(frozen=True)
 class JoinRequest:
     session_id: str
+    identity: Identity
     address: shared_memory.Address
     shape: Spec
     first_execution: int

@@ -27,7 +27,9 @@ EVENTS = {
 def started(restarts=False, executions=0):
     counts = dict(fewest_positional=0, too_many_positional=0, sinks=1, outputs=[0], window=8)
     flags = dict(takes_other_keywords=False, has_independent_outputs=False, stops_on_error=False)
-    driver = _native.Driver(dict(inputs=[], streams=[], is_ordered=True, **counts, **flags), object())
+    driver = _native.Driver(
+        dict(inputs=[], streams=[], is_ordered=True, **counts, **flags), object()
+    )
     return Lifecycle(driver, restarts), [driver.submit_in_vain() for _ in range(executions)]
 
 

@@ -15,6 +15,7 @@ from ray_asyncdag._native import MEMORY_RETRY_SECONDS, State
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
 from ray_asyncdag.actor import profilers
+from ray_asyncdag.actor.cpu_wait import CpuWait
 from ray_asyncdag.actor.executors.pending import Items, as_async_generator, as_generator
 from ray_asyncdag.actor.executors.result_gate import ResultGate
 from ray_asyncdag.actor.executors.thread import OnEnd
@@ -27,6 +28,7 @@ class LoopExecutor:
     can_suspend = True
     pending_types = (types.CoroutineType,)
     lock = None
+    cpu_wait: CpuWait | None = None
 
     def __init__(self) -> None:
         self.concurrency = this_actor.max_concurrency()
@@ -43,10 +45,10 @@ class LoopExecutor:
         self._gate = self._gate or ResultGate(_default_loop(this_actor.instance()))
 
     def method(
-        self, instance: object, name: str, is_ordered: bool, starts_in_order: bool = False
+        self, method: Method, name: str, is_ordered: bool, starts_in_order: bool = False
     ) -> Method:
         """With `starts_in_order`, a plain method cannot overtake a task that has yet to start."""
-        method = this_actor.bound_method(instance, name)
+        instance = this_actor.instance()
         if (loop := this_actor.event_loop(instance, name)) is not _default_loop(instance):
             return _on_other_loop(method, loop)
         # Programs rely on a low limit to keep even their plain methods from running meanwhile.
@@ -54,11 +56,8 @@ class LoopExecutor:
         is_task = (has_low_limit or starts_in_order) and not inspect.iscoroutinefunction(method)
         return _as_coroutine(method) if is_task else method
 
-    def generator(self, instance: object, name: str) -> Method:
-        method, loop = (
-            this_actor.bound_method(instance, name),
-            this_actor.event_loop(instance, name),
-        )
+    def generator(self, method: Method, name: str) -> Method:
+        loop = this_actor.event_loop(instance := this_actor.instance(), name)
         is_elsewhere = loop is not _default_loop(instance)
 
         def begin(*args: Any, **kwargs: Any) -> Items:
@@ -81,13 +80,16 @@ class LoopExecutor:
         elif rung := self._rung.get(program):
             rung.set()
 
-    def blocks_graph_calls(self) -> bool:
+    def is_own_thread(self) -> bool:
         return threading.get_ident() == self._thread
+
+    blocks_graph_calls = is_own_thread
 
     def run(self, instance: object, program: _native.Program, on_end: OnEnd) -> None:
         def start() -> None:
             self._thread = threading.get_ident()
             if not self._rung:
+                self.cpu_wait = CpuWait()
                 self._profiling.enter_context(profilers.around_graph_calls())
             self._rung[program] = asyncio.Event()
             self._tasks.start(self._serve(program, on_end))

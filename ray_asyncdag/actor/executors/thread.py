@@ -10,6 +10,7 @@ from ray_asyncdag import _native
 from ray_asyncdag._ray import this_actor
 from ray_asyncdag._ray.this_actor import Method
 from ray_asyncdag.actor import profilers, thread_settings
+from ray_asyncdag.actor.cpu_wait import CpuWait
 from ray_asyncdag.actor.executors.pending import Items, ThreadedCall, ThreadLimit, as_generator
 from ray_asyncdag.actor.tensors import in_transit
 
@@ -19,6 +20,7 @@ OnEnd = Callable[[BaseException | None], None]
 class ThreadExecutor:
     can_suspend = False
     pending_types = (ThreadedCall,)
+    cpu_wait: CpuWait | None = None
 
     def __init__(self) -> None:
         self.lock: _native.ActorLock | None = None
@@ -32,7 +34,7 @@ class ThreadExecutor:
 
     def learn_from_plain_call(self) -> None:
         """Call where the actor's plain calls run."""
-        if threading.current_thread() is self._thread:
+        if self.is_own_thread():
             return
         # Ray uses the main thread for exactly those actors that run one call at a time.
         if self.lock is None and threading.current_thread() is threading.main_thread():
@@ -46,17 +48,16 @@ class ThreadExecutor:
             self._settings_seen = settings
 
     def method(
-        self, instance: object, name: str, is_ordered: bool, starts_in_order: bool = False
+        self, method: Method, name: str, is_ordered: bool, starts_in_order: bool = False
     ) -> Method:
-        method = this_actor.bound_method(instance, name)
         if is_ordered or (limit := self._limit) is None:
             return method
         return lambda *args, **kwargs: ThreadedCall(
             functools.partial(method, *args, **kwargs), limit
         )
 
-    def generator(self, instance: object, name: str) -> Method:
-        method, limit = this_actor.bound_method(instance, name), self._limit
+    def generator(self, method: Method, name: str) -> Method:
+        limit = self._limit
         return lambda *args, **kwargs: Items(
             as_generator(method(*args, **kwargs)), bool(limit), limit
         )
@@ -66,8 +67,10 @@ class ThreadExecutor:
 
     def blocks_graph_calls(self) -> bool:
         """Whether no graph call can start while the calling thread waits."""
-        is_graph_thread = threading.current_thread() is self._thread
-        return is_graph_thread or (self.lock is not None and self.lock.is_mine)
+        return self.is_own_thread() or (self.lock is not None and self.lock.is_mine)
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def run(self, instance: object, program: _native.Program, on_end: OnEnd) -> None:
         with self._mutex:
@@ -81,6 +84,7 @@ class ThreadExecutor:
                 self._thread.start()
 
     def _serve(self) -> None:
+        self.cpu_wait = CpuWait()
         with profilers.around_graph_calls():
             while self._serve_current_programs():
                 pass

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import io
 import select
 import weakref
 from collections import deque
@@ -64,7 +65,10 @@ class Listener:
         self._epoll = None
         if eventfd is not None:
             with contextlib.suppress(OSError):
+                # The loop's own timers are too coarse to wake it just before a result is due.
+                self._timer = io.FileIO(_native.open_timer())
                 (epoll := select.epoll()).register(eventfd, EACH_WRITE)
+                epoll.register(self._timer, EACH_WRITE)
                 self._epoll = epoll
                 self._neighbours.add(self)
 
@@ -121,7 +125,7 @@ class Listener:
         try:
             seen = self.driver.progress
             if self.watched and not self._notify_done():
-                if self.driver.linger_or_arm(seen, self._other_drivers()):
+                if self.driver.linger_or_arm(seen, self._other_drivers(), True):
                     self._notify_done()
                 else:
                     self._park()
@@ -178,14 +182,19 @@ class Listener:
             # The process had no descriptor to spare.
             self._is_scheduled = True
             self.loop.call_later(_POLL_SECONDS, self.poll, context=self._context)
-        elif not self._is_reading:
+            return
+        _native.set_alarm(self._timer.fileno())
+        if not self._is_reading:
             self.loop.add_reader(self._epoll.fileno(), self._on_ring, self._epoll)
             self._is_reading = True
 
     def _on_ring(self, epoll: select.epoll) -> None:
-        epoll.poll(0)
-        _native.note_wake()
-        self.poll()
+        timer = self._timer.fileno()
+        is_alarm = epoll.poll(0, 2) == [(timer, select.EPOLLIN)]
+        if not is_alarm or (self.watched and self.driver.await_expected()):
+            self.poll()
+        else:
+            _native.set_alarm(timer)
 
     def close(self) -> None:
         """Call once everything has settled, or once the loop is closed."""
@@ -194,6 +203,7 @@ class Listener:
             if self._is_reading and not self.loop.is_closed():
                 self.loop.remove_reader(epoll.fileno())
             epoll.close()
+            self._timer.close()
             self._neighbours.discard(self)
         if self.watched and not self.loop.is_closed():
             self.look_at_all()

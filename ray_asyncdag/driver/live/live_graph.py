@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import threading
 import time
-import uuid
 import weakref
 
 from ray_asyncdag import _native
@@ -30,12 +29,13 @@ from ray_asyncdag.transport import shared_memory
 
 class LiveGraph:
     def __init__(self, plan: Plan, bindings: Bindings, options: Options, actors: ActorSet) -> None:
-        self.id = uuid.uuid4().hex
+        # Messages use the user's name for it, if there is one.
+        self.id, self.name = options.identity.id, str(options.identity)
         self.options, self.actors = options, actors
         self.outline, self.process_by_actor_id = bindings.outline, bindings.process_by_actor_id
         # In place of an output's position, this stands for the graph's whole result.
         self.whole_result = _native.ALL_OUTPUTS if plan.returns_list else 0
-        self.events = DriverEvents(self.id, plan, actors.own_process is not None)
+        self.events = DriverEvents(self.name, plan, actors.own_process is not None)
         self.driver = _native.Driver(lower(plan, bindings, options), self.events)
         self.life = Lifecycle(self.driver, options.restart)
         # For each pause, the thread and the task that made it.
@@ -63,7 +63,7 @@ class LiveGraph:
     def begin_teardown(self, timeout: float, kills_actors: bool = False) -> None:
         deadline = time.monotonic() + timeout
         cause = GraphClosedError(
-            f"Channel closed: graph {self.id} was torn down. Get results before teardown, "
+            f"Channel closed: graph {self.name} was torn down. Get results before teardown, "
             "and compile the graph again to run it."
         )
         try:
@@ -95,7 +95,7 @@ class LiveGraph:
                 return
             if not self.driver.wait_for_progress(seen, deadline.left()):
                 raise RayChannelTimeoutError(
-                    f"Execution {self.driver.retired} of graph {self.id} was still running "
+                    f"Execution {self.driver.retired} of graph {self.name} was still running "
                     f"after {timeout} s."
                 )
 

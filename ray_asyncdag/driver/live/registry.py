@@ -90,7 +90,7 @@ def wait_until_ended(graphs: list[LiveGraph]) -> None:
 def _disown_in_child() -> None:
     while live_graphs:
         graph = live_graphs.pop()
-        message = f"Graph {graph.id} belongs to the process that this one was forked from."
+        message = f"Graph {graph.name} belongs to the process that this one was forked from."
         graph.life.disown(GraphClosedError(message))
 
 

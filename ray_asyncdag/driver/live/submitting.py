@@ -72,7 +72,7 @@ def wait_and_submit(graph: LiveGraph, args: Args, kwargs: Kwargs, kind: int) -> 
         elif not graph.driver.wait_for_progress(attempt.seen_progress, deadline.left()):
             graph.life.raise_if_closed()
             raise RayChannelTimeoutError(
-                f"Graph {graph.id} had no room for another execution within {timeout} s. "
+                f"Graph {graph.name} had no room for another execution within {timeout} s. "
                 "Raise _submit_timeout or RAY_CGRAPH_submit_timeout, or submit less at once."
             )
     return execution

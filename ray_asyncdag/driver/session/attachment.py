@@ -76,7 +76,14 @@ class Attachment:
         node = self._node
         call_back = (port.endpoint, _ACTOR, node.settings) if port else None
         request = JoinRequest(
-            self.id, address, node.topology.hosts[0].shape, 0, False, None, call_back
+            self.id,
+            node.options.identity,
+            address,
+            node.topology.hosts[0].shape,
+            0,
+            False,
+            None,
+            call_back,
         )
         plan = replica_plan(
             node.step, node.bindings, node.topology, self.slot, replica, self.is_near

@@ -1,5 +1,6 @@
 """Lowers the driver's part of a Plan to what the native driver is built from."""
 
+from ray_asyncdag.base import tracing
 from ray_asyncdag.compiler.plan import (
     ANY_METHOD,
     DRIVER,
@@ -9,6 +10,8 @@ from ray_asyncdag.compiler.plan import (
     Edge,
     Plan,
     Signature,
+    TraceContext,
+    Value,
 )
 from ray_asyncdag.driver.options import Options
 from ray_asyncdag.protocol.topology import Spec, Topology, alarm_ring
@@ -30,7 +33,7 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> Spec:
     return dict(
         inputs=[
             dict(
-                selector=edge.value.key if isinstance(edge.value, Argument) else None,
+                selector=_selector_of(edge.value),
                 constant=bindings.constants[edge.value.index]
                 if isinstance(edge.value, Constant)
                 else None,
@@ -53,6 +56,12 @@ def lower(plan: Plan, bindings: Bindings, options: Options) -> Spec:
         if plan.steps and plan.steps[0].method == ANY_METHOD
         else [position for position, edge in enumerate(sinks) if edge.reading_steps],
     )
+
+
+def _selector_of(value: Value) -> object:
+    if isinstance(value, TraceContext):
+        return tracing.context_to_send
+    return value.key if isinstance(value, Argument) else None
 
 
 def lower_connection(plan: Plan, topology: Topology) -> Spec:

@@ -69,6 +69,7 @@ class Setup:
         call_back = self.endpoints[DRIVERS_HOST], self._actor_name(process), self._settings
         return JoinRequest(
             session_id=self._session_id,
+            identity=self._options.identity,
             address=self._file_servers[host],
             shape=self._topology.hosts[host].shape,
             first_execution=first_execution,

@@ -12,6 +12,7 @@ from ray_asyncdag.actor import calls
 from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.codec import hooks
+from ray_asyncdag.compiler.passes import add_trace_context
 from ray_asyncdag.compiler.plan import Bindings, Plan
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.driver.options import Options
@@ -59,7 +60,7 @@ def start_graph(
     if own_process is not None:
         _prepare_own_actor(bindings.actors[own_process])
     actor_set = ActorSet(bindings.actors, plan.names, own_process)
-    planner = Planner(plan, bindings, options)
+    planner = Planner(add_trace_context(plan) if options.trace else plan, bindings, options)
     everybody = dict.fromkeys(actor_set.handles, (True,))
     locations = supervisor.run(actor_set.ask(calls.survey, everybody)) if planner.needs_gpus else {}
     graph = LiveGraph(planner.plan_for(locations), bindings, options, actor_set)

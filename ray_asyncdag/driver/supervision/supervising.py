@@ -70,7 +70,7 @@ class Supervision:
             elif isinstance(error, ActorDiedError):
                 cause = causes.ended_by_death("An actor", error)
             else:
-                cause = GraphClosedError(f"Channel closed: graph {graph.id} failed: {error}")
+                cause = GraphClosedError(f"Channel closed: graph {graph.name} failed: {error}")
         finally:
             if not self._opened.done():
                 self._opened.set_exception(GraphClosedError("Ray shut down during compile."))
@@ -175,7 +175,9 @@ class Supervision:
         has_arrived = functools.partial(self._driver.is_failed_or_over, execution)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(graph.listeners.here().until(has_arrived), _EXCEPTION_SECONDS)
-        cause = self._life.cause or causes.stopped_by(graph.id, name, self._driver.first_failure())
+        cause = self._life.cause or causes.stopped_by(
+            graph.name, name, self._driver.first_failure()
+        )
         self._life.finish(cause, first_abandoned=execution)
 
     async def _handle_faults(self, session: Session) -> None:
@@ -199,7 +201,7 @@ class Supervision:
 
     async def _tick(self, session: Session) -> None:
         graph, driver = self._graph, self._driver
-        stall_log = StallLog(graph.id, session, graph.options.stall_warning_s)
+        stall_log = StallLog(graph.name, session, graph.options.stall_warning_s)
         idle_ticks, last_progress = 0, -1
         while True:
             await asyncio.sleep(_TICK_SECONDS)
