@@ -2,6 +2,8 @@
 
 from ray_asyncdag._ray import patches
 from ray_asyncdag.api import graph, waiting
+from ray_asyncdag.api.getting import extend_rays_get
+from ray_asyncdag.api.ref import CompiledDAGRef
 from ray_asyncdag.driver.live import registry
 
 
@@ -14,6 +16,7 @@ def install() -> None:
     if not patches.are_applied():
         patches.apply(
             graph.compile,
+            lambda get: extend_rays_get(get, frozenset({CompiledDAGRef}), takes_mixed_lists=False),
             waiting.extend_rays_wait,
             registry.before_plain_call,
             registry.around_kill,

@@ -29,6 +29,7 @@ def are_applied() -> bool:
 
 def apply(
     compile_graph: Function,
+    extend_get: Callable[[Function], Function],
     extend_wait: Callable[[Function], Function],
     before_plain_call: Callable[[Any], None],
     around_kill: Callable[[Any], AbstractContextManager[None]],
@@ -55,6 +56,7 @@ def apply(
         (ray.dag.DAGNode, "experimental_compile", lambda _: compile_graph),
         (ray.dag.DAGNode, "with_tensor_transport", lambda _: compiled_graph.with_tensor_transport),
         (ray.actor.ActorMethod, "_bind", _taking_generators),
+        (ray, "get", extend_get),
         (ray, "wait", extend_wait),
         (ray, "kill", wrap_kill),
         (ray.actor.ActorHandle, "_actor_method_call", wrap_plain_call),

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import sys
 import threading
@@ -39,6 +40,7 @@ def is_cupy_class(cls: type) -> bool:
     return cls.__module__ == "cupy" and cls.__name__ == "ndarray"
 
 
+@functools.cache
 def dtype_name(dtype: "torch.dtype") -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_asyncdag._ray import patches
+from ray_asyncdag.api.getting import extend_rays_get
 from ray_asyncdag.api.stream import Stream
 from ray_asyncdag.api.waiting import extend_rays_wait
-from ray_asyncdag.base.deadline import Deadline
 from ray_asyncdag.direct_calls.refs import DirectRef, LaterRef
 from ray_asyncdag.driver.live import registry
 
@@ -21,25 +21,10 @@ _OUR_REFS = frozenset({DirectRef, LaterRef})
 
 @functools.cache
 def extend(handle_type: type) -> None:
-    patches.extend("get", _getting)
+    patches.extend("get", lambda get: extend_rays_get(get, _OUR_REFS, takes_mixed_lists=True))
     patches.extend("wait", extend_rays_wait)
     patches.extend("cancel", _cancelling)
     patches.extend("kill", functools.partial(_killing, handle_type))
-
-
-def _getting(ray_get: Function) -> Function:
-    @functools.wraps(ray_get)
-    def get(object_refs: Any, *, timeout: float | None = None, **options: Any) -> Any:
-        if type(object_refs) in _OUR_REFS:
-            return object_refs.get(timeout)
-        if not isinstance(object_refs, list) or _OUR_REFS.isdisjoint(map(type, object_refs)):
-            return ray_get(object_refs, timeout=timeout, **options)
-        if timeout is None and _OUR_REFS.issuperset(map(type, object_refs)):
-            return [ref.get() for ref in object_refs]
-        deadline = Deadline(timeout)
-        return [get(ref, timeout=deadline.left(), **options) for ref in object_refs]
-
-    return get
 
 
 def _cancelling(ray_cancel: Function) -> Function:

@@ -25,7 +25,9 @@ class Sleeper:
     def linger(self, seen: list[int]) -> bool:
         """Waits only for news that may be microseconds away."""
         drivers = self._drivers
-        return any(each.linger_or_arm(n, drivers, False) for each, n in zip(drivers, seen, strict=True))
+        return any(
+            each.linger_or_arm(n, drivers, False) for each, n in zip(drivers, seen, strict=True)
+        )
 
     def sleep(self, seen: list[int], timeout: float) -> None:
         if len(self._drivers) == 1 and self._drivers[0].is_open:
