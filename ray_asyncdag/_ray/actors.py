@@ -48,13 +48,18 @@ def own_actor_id() -> str | None:
 
 def call_in_turn(handle: Handle, function: Callable[..., Any], *args: Any) -> "ray.ObjectRef[Any]":
     """Run function(instance, *args) where plain calls run, after those already sent."""
-    ref: ray.ObjectRef[Any] = handle.__ray_call__.remote(function, *args)
-    return ref
+    return _call(handle, function, args)
 
 
 def call_at_once(handle: Handle, function: Callable[..., Any], *args: Any) -> "ray.ObjectRef[Any]":
     """Run function(instance, *args) on Ray's system thread, even if the actor is busy."""
-    method = handle.__ray_call__.options(concurrency_group="_ray_system")
+    return _call(handle, function, args, concurrency_group="_ray_system")
+
+
+def _call(
+    handle: Handle, function: Callable[..., Any], args: Any, **options: str
+) -> "ray.ObjectRef[Any]":
+    method = handle.__ray_call__.options(name=f"ray_asyncdag.{function.__name__}", **options)
     ref: ray.ObjectRef[Any] = method.remote(function, *args)
     return ref
 

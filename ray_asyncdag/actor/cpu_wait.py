@@ -10,7 +10,7 @@ from typing import NamedTuple
 _RECENT_NANOSECONDS = 10**10
 # Threads that only share cores with the graph's other actors wait less than this.
 _WAIT_FOR_EACH_RUN = 5
-_SMALLEST_SHARE = 0.1
+_SMALLEST_SHARE, _SHORTEST_NANOSECONDS = 0.1, 3 * 10**8
 
 
 class Starvation(NamedTuple):
@@ -39,6 +39,8 @@ class CpuWait:
         samples = list(self._samples)
         old = [each for each in samples if latest[0] - each[0] > _RECENT_NANOSECONDS] or samples[:1]
         elapsed, ran, waited = (new - then for new, then in zip(latest, old[-1], strict=True))
-        if waited <= max(_WAIT_FOR_EACH_RUN * ran, _SMALLEST_SHARE * elapsed):
+        if waited <= max(
+            _WAIT_FOR_EACH_RUN * ran, _SMALLEST_SHARE * elapsed, _SHORTEST_NANOSECONDS
+        ):
             return None
         return Starvation(waited / elapsed, os.getpriority(os.PRIO_PROCESS, self._thread))

@@ -32,7 +32,9 @@ def _start(actors: list[Any], function: Callable[..., Any], args: Any, kwargs: A
     call: Any = function, args, kwargs
     if len(actors) > 1 and _rough_bytes(call, depth=4) > _LARGEST_INLINE_BYTES:
         call = ray.put(call)
-    return [actor.__ray_call__.remote(_run, call, *refs) for actor in actors]
+    # Errors and Ray's dashboard then name the user's function.
+    name = getattr(function, "__name__", type(function).__name__)
+    return [actor.__ray_call__.options(name=name).remote(_run, call, *refs) for actor in actors]
 
 
 def _rough_bytes(value: Any, depth: int) -> int:

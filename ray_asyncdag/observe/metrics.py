@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from ray_asyncdag.observe.collecting import collect
 from ray_asyncdag.observe.stats import GraphStats, Histogram, PoolStats, latency_fields
 
 EXPORT_SECONDS = 5
+_ANSWER_SECONDS = 3
 
 Tags = dict[str, str]
 Series = tuple[str, tuple[tuple[str, str], ...]]
@@ -26,12 +28,18 @@ def _metric(kind: str, name: str, tags: tuple[str, ...]) -> Any:
     return getattr(metrics, kind)(f"asyncdag_{name}", name.replace("_", " "), tags)
 
 
+def _as_ascii(tags: Tags) -> Tags:
+    """Ray takes nothing else."""
+    return {key: text.encode("ascii", "backslashreplace").decode() for key, text in tags.items()}
+
+
 class Exporter:
     """Serves one graph or pool. Counters with the same tags add up over all that have the name."""
 
     def __init__(self) -> None:
         self._counted: dict[Series, float] = {}
         self._gauges: set[Series] = set()
+        self.is_over = False
         self._lock = threading.Lock()
 
     def _count(self, name: str, total: float, tags: Tags) -> None:
@@ -41,13 +49,13 @@ class Exporter:
         news = total if before is None or total < before else total - before
         if news or before is None:
             # Ray refuses a step of zero, and Prometheus needs every bucket from the start.
-            _metric("Counter", name, tuple(tags)).inc(news or 1e-300, tags)
+            _metric("Counter", name, tuple(tags)).inc(news or 1e-300, _as_ascii(tags))
 
     def _set(self, name: str, value: float, tags: Tags) -> None:
         self._gauges.add((name, tuple(tags.items())))
-        _metric("Gauge", name, tuple(tags)).set(value, tags)
+        _metric("Gauge", name, tuple(tags)).set(value, _as_ascii(tags))
 
-    def _clear_gauges(self) -> None:
+    def clear_gauges(self) -> None:
         for name, tags in list(self._gauges):
             self._set(name, 0, dict(tags))
 
@@ -65,10 +73,17 @@ class Exporter:
         self._count(f"{name}_count", histogram.count, tags)
         self._count(f"{name}_sum", histogram.sum_seconds, tags)
 
+    def add_drivers_counts(self, graph: LiveGraph) -> None:
+        """These stay true while actors do not answer, and once the graph has ended."""
+        driver, tags = graph.driver, {"graph": graph.name}
+        driver.drain()
+        self._fields("graph", driver, "executions cancelled", "", tags)
+        self._count("graph_errors", driver.failed, tags)
+        self._set("graph_in_flight", driver.unfinished, tags)
+        self._latencies("graph", latency_fields(driver.latencies())["latency_histogram"], tags)
+
     def add_graph(self, stats: GraphStats) -> None:
         tags = {"graph": stats.name}
-        self._fields("graph", stats, "executions errors cancelled", "in_flight", tags)
-        self._latencies("graph", stats.latency_histogram, tags)
         self._set("graph_starved_actors", len(stats.starved_actors), tags)
         for part, size in stats.arena_bytes.items():
             self._set("graph_arena_bytes", size, tags | {"part": part})
@@ -85,17 +100,10 @@ class Exporter:
             self._set("stage_replicas", len(stage.replicas), own)
             self._latencies("stage", stage.latency_histogram, own)
 
-    def add_last_of_graph(self, graph: LiveGraph) -> None:
-        """Once it has ended, only the driver's own counts are left."""
-        driver, tags = graph.driver, {"graph": graph.name}
-        self._fields("graph", driver, "executions cancelled", "", tags)
-        self._count("graph_errors", driver.failed, tags)
-        self._latencies("graph", latency_fields(driver.latencies())["latency_histogram"], tags)
-        self._clear_gauges()
-
-    def add_pool(self, read: Callable[[], PoolStats]) -> None:
+    def add_pool(self, read: Callable[[], PoolStats], is_last: bool = False) -> None:
         """Closing a pool exports it from another thread, and totals must come in order."""
         with self._lock:
+            self.is_over |= is_last
             tags = {"pool": (stats := read()).name}
             counters = "requests errors rejected retried lost_replicas"
             self._fields("pool", stats, counters, "backlog", tags)
@@ -107,7 +115,18 @@ class Exporter:
 async def export_graph(graph: LiveGraph) -> None:
     exporter, has_ended = Exporter(), asyncio.wrap_future(graph.life.has_ended)
     while not has_ended.done():
-        with contextlib.suppress(RayError, ConnectionError):
-            exporter.add_graph(await collect(graph))
+        exporter.add_drivers_counts(graph)
+        with contextlib.suppress(RayError, ConnectionError, asyncio.TimeoutError):
+            exporter.add_graph(await asyncio.wait_for(collect(graph), _ANSWER_SECONDS))
         await asyncio.wait([has_ended], timeout=EXPORT_SECONDS)
-    exporter.add_last_of_graph(graph)
+    exporter.add_drivers_counts(graph)
+    exporter.clear_gauges()
+
+
+async def export_pool(
+    exporter: Exporter, stats_of_pool: "weakref.ref[Callable[[], PoolStats]]"
+) -> None:
+    while not exporter.is_over and (read := stats_of_pool()):
+        exporter.add_pool(read)
+        del read
+        await asyncio.sleep(EXPORT_SECONDS)

@@ -21,7 +21,7 @@ from ray_asyncdag.base.identity import Identity
 from ray_asyncdag.compiler.one_call import plan_one_call
 from ray_asyncdag.driver import options
 from ray_asyncdag.driver.supervision.starting import start_graph
-from ray_asyncdag.observe.metrics import EXPORT_SECONDS, Exporter
+from ray_asyncdag.observe.metrics import Exporter, export_pool
 from ray_asyncdag.observe.stats import PoolStats
 from ray_asyncdag.pool.dispatcher import Dispatcher
 from ray_asyncdag.pool.pipeline import PoolPipeline
@@ -67,8 +67,8 @@ class ReplicaPool(Generic[T]):
         except BaseException:
             self.close()
             raise
-        if export_metrics:
-            supervisor.spawn(self._keep_exporting(weakref.ref(self)))
+        if exporter := self._exporter:
+            supervisor.spawn(export_pool(exporter, weakref.WeakMethod(self.stats)))
 
     def add(self, replica: Any) -> None:
         if isinstance(replica, CompiledDAG):
@@ -170,19 +170,8 @@ class ReplicaPool(Generic[T]):
         for replica in dispatcher.all_replicas:
             replica.dismiss()
         dispatcher.forget_replicas()
-        self._export()
-        self._exporter = None
-
-    def _export(self) -> bool:
-        if (exporter := self._exporter) is not None:
-            exporter.add_pool(self.stats)
-        return exporter is not None
-
-    @staticmethod
-    async def _keep_exporting(pool: "weakref.ref[ReplicaPool]") -> None:
-        while (alive := pool()) and alive._export():  # noqa: SLF001
-            del alive
-            await asyncio.sleep(EXPORT_SECONDS)
+        if exporter := self._exporter:
+            exporter.add_pool(self.stats, is_last=True)
 
     def __enter__(self) -> "ReplicaPool[T]":
         return self

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
+import threading
 import time
 from xml.etree import ElementTree
 
@@ -11,10 +13,12 @@ import matplotlib
 import numpy as np
 import pytest
 import ray
+from hypothesis import given
+from hypothesis import strategies as st
 from ray.dag import InputNode, MultiOutputNode
-from ray.util.metrics import Gauge
 
-from ray_asyncdag import defer
+from ray_asyncdag import ReplicaPool, _native, defer, stage
+from ray_asyncdag.observe.stats import latency_fields
 from ray_asyncdag.observe.timeline import Span, SpanKind, aligned
 from tests.helpers import Worker, chain, eventually, refuse_odd, run
 
@@ -134,21 +138,69 @@ def test_stats_count_and_name_the_bottleneck(workers, compiled):
     assert f"bottleneck: {stats.bottleneck}" in str(stats)
 
 
-def test_metrics_are_exported_on_request(worker, compiled, monkeypatch):
-    real_set, seen = Gauge.set, {}
+def test_percentiles_forget_what_is_old_and_the_histogram_does_not():
+    latencies, second = _native.Latencies(), 10**9
+    for start in range(0, second, second // 20_000):
+        latencies.add(start, start + 50_000)
+    for start in range(second, 21 * second, second // 2):
+        latencies.add(start, start + second // 2)
+    fields = latency_fields(latencies.summary())
+    assert [*fields["latency_seconds"].values()] == [pytest.approx(0.5, rel=0.07)] * 3
+    histogram = fields["latency_histogram"]
+    assert (histogram.count, histogram.sum_seconds) == (20_040, pytest.approx(21))
+    assert {count for limit, count in histogram.buckets.items() if 6e-5 < limit < 0.5} == {20_000}
 
-    def spy(gauge, value, tags):
-        real_set(gauge, value, tags)
-        seen[gauge.info["name"], tags["part"]] = tags["graph"]
 
-    monkeypatch.setattr(Gauge, "set", spy)
-    graph = compiled(chain(worker), export_metrics=True)
-    eventually(lambda: ("asyncdag_arena_bytes", "limit") in seen)
-    assert (
-        seen["asyncdag_executions", "all"]
-        == seen["asyncdag_actor_busy_share", "Worker"]
-        == graph.get_id()
-    )
+@given(st.lists(st.tuples(st.integers(0, 8 * 10**9), st.integers(100, 10**11)), min_size=1))
+def test_a_percentile_is_close_to_that_of_the_recent_values(gaps_and_values):
+    latencies, now, seen = _native.Latencies(), 10**12, []
+    for gap, value in gaps_and_values:
+        seen.append((now := now + gap, value))
+        latencies.add(now - value, now)
+    period = 5 * 10**9
+    recent = [value for time, value in seen if time // period > now // period - 3]
+    expected = np.quantile(recent, [0.5, 0.9, 0.99], method="inverted_cdf")
+    assert latencies.summary()[0] == pytest.approx(expected, rel=0.07)
+
+
+def test_stats_name_an_actor_that_is_starved_of_cpu(new_worker, compiled):
+    def compute(_):
+        until = time.thread_time() + 0.002
+        while time.thread_time() < until:
+            pass
+
+    actor, core = new_worker(), {min(os.sched_getaffinity(0))}
+    graph = compiled(chain((actor, compute)))
+    assert (graph.stats().starved_actors, graph.stats().warnings) == ({}, [])
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+        try:
+            thread = ray.get(
+                compiled(chain((actor, lambda _: threading.get_native_id()))).execute(0)
+            )
+            for each in (hog.pid, thread):
+                os.sched_setaffinity(each, core)
+            eventually(lambda: run(graph, 0) or graph.stats().starved_actors)
+        finally:
+            hog.kill()
+    assert "Worker is starved of CPU" in str(graph.stats())
+    assert "RAY_worker_niceness=0" in graph.stats().warnings[0]
+
+
+def test_a_notebook_shows_tables_in_which_names_stay_text(worker, compiled):
+    with InputNode() as inp:
+        graph = compiled(stage(worker.echo, name=ODD_NAME).bind(inp))
+    with ReplicaPool([graph]) as pool:
+        assert pool.submit(1).result() == 1
+        for shown, words in [
+            (graph.plan, ODD_NAME),
+            (graph.stats(), ODD_NAME),
+            (graph.stats().stages[0], ODD_NAME),
+            (pool.stats(), "1 requests"),
+        ]:
+            page = ElementTree.fromstring(f"<body>{shown._repr_html_()}</body>")
+            assert words in "".join(page.itertext()) and words in str(shown)
+            assert page.find(".//b") is None
+    assert "<th>mean µs</th>" in graph.stats()._repr_html_()
 
 
 def profiled(*names):

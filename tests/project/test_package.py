@@ -17,7 +17,7 @@ import sys, ray, ray.dag
 before = ray.wait, ray.dag.DAGNode.experimental_compile
 from ray_asyncdag import *
 assert before == (ray.wait, ray.dag.DAGNode.experimental_compile)
-assert not {"torch", "cupy"} & set(sys.modules)
+assert not {"torch", "cupy", "vllm"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     assert all(hasattr(ray_asyncdag, name) for name in dir(ray_asyncdag))

@@ -51,7 +51,7 @@ from tests.helpers import (
     run,
     shared_bytes,
 )
-from tests.observe import test_observe
+from tests.observe import test_observe, test_traces
 from tests.transport import test_tensor_graphs
 
 pytestmark = pytest.mark.slow
@@ -78,6 +78,8 @@ test_retried_items = test_streams.test_the_items_that_a_dead_replica_held_are_re
 test_direct_program = test_direct.test_a_random_program_gives_what_plain_handles_give
 test_direct_restart = test_direct.test_a_handle_follows_a_restart
 test_direct_anywhere = test_direct.test_a_handle_works_in_any_process_and_on_its_own_actor
+actor, request_span = test_traces.actor, test_traces.request_span
+test_traced_streams = test_traces.test_streams_that_take_turns_or_wait_for_room_keep_their_own
 test_deadlines = test_unordered.test_requests_past_their_deadline_do_not_run
 test_pauses = test_unordered.test_no_request_sees_mixed_versions_across_a_pause
 test_too_large = test_resources.test_a_message_over_the_limit_is_refused_and_the_graph_lives

@@ -20,10 +20,12 @@ from ray_asyncdag._ray.compiled_graph.reading import (
 from ray_asyncdag._ray.compiled_graph.restoring import restore_if_gone, tear_down_at_shutdown
 
 if TYPE_CHECKING:
+    # The signature of `ray.get` asks for this class.
+    from ray.experimental.compiled_dag_ref import CompiledDAGRef
+
     from ray_asyncdag._ray.compiled_graph.own import (
         Communicator,
         CompiledDAGFuture,
-        CompiledDAGRef,
         CPUCommunicator,
         DAGContext,
         RayCgraphCapacityExceeded,
