@@ -23,6 +23,10 @@ class Shard:
         return sum(values)
 
 
+def größe():
+    return 1 / 0
+
+
 def free_cpus():
     return ray.available_resources().get("CPU", 0)
 
@@ -42,6 +46,8 @@ def test_ranks_calls_slices_and_graphs(cluster, compiled):
         assert total == [50_001] * 4
         with pytest.raises(ValueError, match="worker_index"):
             group.execute_single(4, int)
+        with pytest.raises(ZeroDivisionError, match=r"ray::größe\(\)"):
+            group.execute(größe)
 
         with InputNode() as inp:
             first = group[:2].bind("add", inp)

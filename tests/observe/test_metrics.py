@@ -48,9 +48,10 @@ with start() as graph:
 with ReplicaPool(
     actors[:1], "apply", name="naps", export_metrics=True, max_in_flight=1, max_backlog=1
 ) as pool:
-    pool.submit(time.sleep, 0.3), pool.submit(refuse_odd, 1)
+    _, refused = pool.submit(time.sleep, 0.3), pool.submit(refuse_odd, 1)
     with contextlib.suppress(BacklogFullError):
         pool.submit(int)
+    assert refused.exception()
 eventually(lambda: has_scraped("pool_latency_seconds_count_total naps", 2))
 has_scraped("", None), time.sleep(1), has_scraped("", None)
 print(json.dumps(found))
