@@ -2,10 +2,10 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final, TypeAlias, final
+from typing import Any, Final, final
 
 # Has the keys that SPEC_FIELDS lists in the struct that it fills.
-_Spec: TypeAlias = Mapping[str, Any]
+type _Spec = Mapping[str, Any]
 
 ALL_OUTPUTS: int
 SPAN_FORMAT: str

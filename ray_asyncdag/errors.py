@@ -1,12 +1,8 @@
 """The exceptions that ray_asyncdag adds to Ray's own."""
 
-from typing import TypeVar
-
 from ray.exceptions import ActorDiedError, RayError
 
 from ray_asyncdag._ray.compiled_graph import RayChannelError
-
-_Error = TypeVar("_Error", bound=BaseException)
 
 
 class GraphClosedError(RayChannelError, RuntimeError):
@@ -53,7 +49,9 @@ class IpcTrialError(RayError):
     """The graph is routed again. Its one arg lists each failure's writer, reader and cause."""
 
 
-def rebuild(kind: type[_Error], args: tuple[object, ...], state: dict[str, object]) -> _Error:
+def rebuild[ErrorT: BaseException](
+    kind: type[ErrorT], args: tuple[object, ...], state: dict[str, object]
+) -> ErrorT:
     """Make an exception without calling its constructor, which may take other arguments."""
     error = kind.__new__(kind)
     error.args = args
@@ -61,7 +59,7 @@ def rebuild(kind: type[_Error], args: tuple[object, ...], state: dict[str, objec
     return error
 
 
-def fresh_copy(error: _Error) -> _Error:
+def fresh_copy[ErrorT: BaseException](error: ErrorT) -> ErrorT:
     """Raising one object many times would chain its tracebacks and keep their frames alive."""
     copy = rebuild(type(error), error.args, vars(error))
     if error.__cause__ is not None:

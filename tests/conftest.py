@@ -39,8 +39,8 @@ def pytest_runtest_setup(item):
 
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             pytest.skip("needs a GPU")
-        if item.get_closest_marker("stand_in") and torch.version.cuda:
-            pytest.skip("this torch loads the real NCCL")
+        if item.get_closest_marker("stand_in") and torch.cuda.is_available():
+            pytest.skip("this torch loads the real CUDA driver")
 
 
 def pytest_runtest_logreport(report):

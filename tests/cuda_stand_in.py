@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from ray_asyncdag.gpu import cuda_driver, own_gpu
+from ray_asyncdag.gpu import cuda_driver, nccl_library, own_gpu
 from ray_asyncdag.transport.devices.transfer_stream import TransferStream
 from tests.helpers import ROOT
 
@@ -36,7 +36,7 @@ def _folder():
 def build():
     """Returns the folder that has both libraries."""
     folder = Path(_folder().name)
-    flags = "-std=c++20", "-O1", "-Wall", "-Werror", "-shared", "-fPIC"
+    flags = "-std=c++20", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-Bsymbolic"
     compilers = [
         subprocess.Popen(["g++", *flags, f"-Wl,-soname,{name}", source, "-o", folder / name])
         for name, source in [
@@ -108,7 +108,9 @@ def install(folder, gpu_name):
     """Actors with the same `gpu_name` share a GPU."""
     global cuda, nccl
     cuda = ctypes.CDLL(folder / "libcuda.so.1", ctypes.RTLD_GLOBAL)
-    nccl = ctypes.CDLL(folder / "libnccl.so.2", ctypes.RTLD_GLOBAL)
+    # A CUDA build of torch has loaded the real library under the same name.
+    nccl_library.FILE = folder / "libnccl.so.2"
+    nccl = ctypes.CDLL(nccl_library.FILE, ctypes.RTLD_GLOBAL)
     cuda.stand_in_record.restype = ctypes.c_long
 
     def run_in_order(thread, run=threading.Thread.run):

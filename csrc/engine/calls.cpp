@@ -191,7 +191,7 @@ void Program::hand_over(Call& call, nb::handle result) {
     if (output.needs_call) later.outputs.push_back(std::move(output));
   }
   std::erase_if(call.outputs, [](const StepOutput& output) { return output.needs_call; });
-  ++handed_over_, ++calls_handed_over_;
+  ++handed_over_;
   if (later.is_in_method) ++methods_elsewhere_, ++step_of(later.outputs[0]).calls_elsewhere;
   if (!later.is_in_method) on_handed_over(later.outputs[0]);
   const nb::int_ step(step_of(later.outputs[0]).id);

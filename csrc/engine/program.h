@@ -208,7 +208,6 @@ class Program {
   bool is_in_method() const { return call_.is_in_method; }
   // Those of the executor's own call, while it is in its method.
   std::vector<std::uint64_t> running_executions() const { return call_.executions(); }
-  std::uint64_t calls_handed_over() const { return calls_handed_over_; }
   bool has_calls_elsewhere() const { return methods_elsewhere_ > 0; }
   const Doorbell& bell() const { return bell_; }
 
@@ -366,7 +365,6 @@ class Program {
   std::vector<nb::object> freed_later_;
   // Outputs that wait for memory, or in an ordered program for their step's earlier ones.
   std::map<Position, StepOutput> parked_;
-  std::uint64_t calls_handed_over_ = 0;  // From the start. The next two count unfinished ones.
   std::size_t handed_over_ = 0, methods_elsewhere_ = 0;
   std::vector<std::uint64_t> alarmed_;  // By place, one more than the execution.
   Nanos gave_up_at_ = 0;

@@ -29,13 +29,9 @@ Program::State serve_for_a_turn(Program& program) {
   turn.note_wake();
   turn.start();
   const Doorbell bell = program.bell();
-  const std::uint64_t handed_over = program.calls_handed_over();
   for (;;) {
     const std::uint32_t seen = bell.count();
     const Program::State state = program.advance();
-    // Most coroutines end in their first step, which comes before the loop's next turn for this one.
-    if ((state == Program::State::kStuck || state == Program::State::kSuspended) &&
-        program.calls_handed_over() != handed_over) return Program::State::kRan;
     if (state != Program::State::kRan && state != Program::State::kStuck) return state;
     const Nanos time = now();
     if (turn.is_over(time)) return Program::State::kRan;

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-TESTED_VERSIONS = "2.48 to 2.61"
+TESTED_VERSIONS = "2.55 to 2.61"
 
 
 class UnsupportedRayError(RuntimeError):

@@ -19,8 +19,3 @@ def own_gpu_positions() -> list[int]:
     if not assigned or (visible := _visible_gpus()) is None:
         return [int(gpu) for gpu in assigned]
     return [position for position, gpu in enumerate(visible) if gpu in assigned]
-
-
-def name_of_gpu(position: int) -> str:
-    visible = _visible_gpus()
-    return f"{ray.get_runtime_context().get_node_id()}:{visible[position] if visible else position}"

@@ -79,9 +79,6 @@ def parts_of(method: Any) -> tuple[Handle, str, Any] | None:
     method = getattr(method, "rays_method", method)
     if type(method).__name__ == "_ActorMethodOptionsWrapper":
         method, options = method._actor_method, method._options
-    elif type(method).__name__ == "FuncWrapper":  # Older versions of Ray use a closure.
-        closure = inspect.getclosurevars(method.remote).nonlocals
-        method, options = closure.get("func_cls"), closure.get("options", {})
     if not isinstance(method, ActorMethod):
         return None
     num_returns = options.get("num_returns", private(method, "_num_returns"))

@@ -42,10 +42,6 @@ def _show_gpus(ids: str) -> None:
 def _set_context(ranks: dict[str, int]) -> None:
     """Backends ask `ray.train.get_context()` for ranks, and need nothing else of it."""
     module = "ray.train.v2._internal.execution.train_fn_utils"
-    # Older versions have no such context, and their backends do not ask for one.
-    if importlib.util.find_spec(module) is None:
-        return
-
     context = types.SimpleNamespace(
         **{f"get_{name}": lambda v=value: v for name, value in ranks.items()}
     )

@@ -67,14 +67,14 @@ class Finishers:
     def add(self, step: int, call: Call, result: Any) -> None:
         """Called where the method ran."""
         if inspect.iscoroutine(result):
-            self._tasks.start(self._await_method(step, call, result))
+            self._tasks.start_now(self._await_method(step, call, result))
         elif isinstance(result, ThreadedCall):
             job = functools.partial(self._run, call, result.work, result.limit.slots)
             context = contextvars.copy_context()
             self._threads_for("methods", result.limit.count).put(lambda: context.run(job))
         elif isinstance(result, Items):
             if result.limit is None:
-                self._tasks.start(self._await_items(step, call, result.generator))
+                self._tasks.start_now(self._await_items(step, call, result.generator))
             else:
                 self._queue_items(call, result, contextvars.copy_context())
         elif isinstance(result, concurrent.futures.Future):

@@ -21,12 +21,10 @@ def capture() -> Settings:
 
         settings["inference mode"] = torch.is_inference_mode_enabled(), _set_inference_mode
         settings["grad mode"] = torch.is_grad_enabled(), torch.set_grad_enabled
-        # Before 2.4, torch cannot be asked for these, and an actor may use any version.
-        if hasattr(torch, "get_autocast_dtype"):
-            settings["default device"] = str(torch.get_default_device()), _set_default_device
-            for kind in ("cpu", "cuda"):
-                autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-                settings["autocast", kind] = autocast, functools.partial(_set_autocast, kind)
+        settings["default device"] = str(torch.get_default_device()), _set_default_device
+        for kind in ("cpu", "cuda"):
+            autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+            settings["autocast", kind] = autocast, functools.partial(_set_autocast, kind)
         if torch.cuda.is_initialized():
             settings["cuda device"] = torch.cuda.current_device(), torch.cuda.set_device
             settings["cuda stream"] = torch.cuda.current_stream(), torch.cuda.set_stream

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import ray
 from ray.dag import DAGNode
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from ray_asyncdag._ray.compiled_graph import Communicator
 
 _KILL_SECONDS = 2.0
-_Each = TypeVar("_Each")
 
 
 class Outputs(list[T]):
@@ -99,9 +98,9 @@ class CompiledDAG(Generic[T]):
         self._quota = Quota.of(live.options)
 
     @overload
-    def execute(
-        self: "CompiledDAG[Outputs[_Each]]", /, *args: Any, **kwargs: Any
-    ) -> list[CompiledDAGRef[_Each]]: ...
+    def execute[EachT](
+        self: "CompiledDAG[Outputs[EachT]]", /, *args: Any, **kwargs: Any
+    ) -> list[CompiledDAGRef[EachT]]: ...
     @overload
     def execute(self, /, *args: Any, **kwargs: Any) -> CompiledDAGRef[T]: ...
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,9 +123,9 @@ class CompiledDAG(Generic[T]):
         return refs
 
     @overload
-    async def execute_async(
-        self: "CompiledDAG[Outputs[_Each]]", /, *args: Any, **kwargs: Any
-    ) -> list[CompiledDAGFuture[_Each]]: ...
+    async def execute_async[EachT](
+        self: "CompiledDAG[Outputs[EachT]]", /, *args: Any, **kwargs: Any
+    ) -> list[CompiledDAGFuture[EachT]]: ...
     @overload
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> CompiledDAGFuture[T]: ...
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:

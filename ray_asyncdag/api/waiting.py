@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 
@@ -17,8 +17,6 @@ from ray_asyncdag.base.deadline import Deadline
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.driver.live.result import Result
 from ray_asyncdag.driver.live.sleeper import Sleeper
-
-_Ref = TypeVar("_Ref")
 
 # Ray's refs cannot ring a doorbell, so a list that has both kinds is polled.
 _OBJECT_POLL_SECONDS = 0.002
@@ -32,13 +30,13 @@ class StandIn(abc.ABC):
     def awaited(self) -> "Result | Future[Any]": ...
 
 
-def wait(
-    refs: Sequence[_Ref],
+def wait[RefT](
+    refs: Sequence[RefT],
     *,
     num_returns: int = 1,
     timeout: float | None = None,
     fetch_local: bool = True,
-) -> tuple[list[_Ref], list[_Ref]]:
+) -> tuple[list[RefT], list[RefT]]:
     """Split refs into `num_returns` ready ones and the rest, each in the order given.
 
     A failed execution counts as ready, and nothing is consumed. After a timeout there may be fewer

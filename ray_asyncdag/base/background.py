@@ -7,9 +7,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, TypeVar
-
-_Result = TypeVar("_Result")
+from typing import Any
 
 logger = logging.getLogger("ray_asyncdag")
 
@@ -46,10 +44,10 @@ class BackgroundLoop:
             finish_despite_interrupt(start)
             return loop
 
-    def run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    def run[ResultT](self, coroutine: Coroutine[Any, Any, ResultT]) -> ResultT:
         """Waits for the coroutine, and cancels it if that wait is interrupted."""
         # Unlike a Future, this has no lock that Ctrl-C could leave taken.
-        outcome: queue.SimpleQueue[asyncio.Task[_Result]] = queue.SimpleQueue()
+        outcome: queue.SimpleQueue[asyncio.Task[ResultT]] = queue.SimpleQueue()
         is_over = asyncio.Event()
 
         async def run_to_outcome() -> None:
@@ -131,10 +129,17 @@ class Notifier:
 class Tasks(set["asyncio.Task[Any]"]):
     """Holds tasks until they end, since their loop does so only weakly."""
 
-    def start(self, coroutine: Coroutine[Any, Any, _Result]) -> "asyncio.Task[_Result]":
+    def start[ResultT](self, coroutine: Coroutine[Any, Any, ResultT]) -> "asyncio.Task[ResultT]":
         self.add(task := asyncio.create_task(coroutine))
         task.add_done_callback(self.discard)
         return task
+
+    def start_now(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        """Runs it until it first suspends. Most never do, and so cost no pass of the loop."""
+        task = asyncio.Task(coroutine, loop=asyncio.get_running_loop(), eager_start=True)
+        if not task.done():
+            self.add(task)
+            task.add_done_callback(self.discard)
 
 
 def finish_despite_interrupt(action: Callable[[], object]) -> None:

@@ -3,9 +3,6 @@
 import concurrent.futures
 import operator
 import threading
-from typing import TypeVar
-
-_Result = TypeVar("_Result")
 
 
 class _Condition(threading.Condition):
@@ -23,7 +20,7 @@ class _Condition(threading.Condition):
             raise
 
 
-class Future(concurrent.futures.Future[_Result]):
+class Future[ResultT](concurrent.futures.Future[ResultT]):
     def __init__(self) -> None:
         super().__init__()
         self._condition.__class__ = _Condition

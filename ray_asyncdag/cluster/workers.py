@@ -3,11 +3,9 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import ray
-
-_Result = TypeVar("_Result")
 
 # Ray puts larger arguments in its object store anyway, and would do so once for each worker.
 _LARGEST_INLINE_BYTES = 100_000
@@ -87,16 +85,18 @@ class Workers(Sequence[Any]):
     def get_resources_per_worker(self) -> dict[str, float]:
         return dict(self._resources)
 
-    def execute(self, func: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> list[_Result]:
+    def execute[ResultT](
+        self, func: Callable[..., ResultT], /, *args: Any, **kwargs: Any
+    ) -> list[ResultT]:
         return ray.get(self.execute_async(func, *args, **kwargs))
 
     def execute_async(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         return _start(self._running(), func, args, kwargs)
 
-    def execute_single(
-        self, worker_index: int, func: Callable[..., _Result], /, *args: Any, **kwargs: Any
-    ) -> _Result:
-        result: _Result = ray.get(self.execute_single_async(worker_index, func, *args, **kwargs))
+    def execute_single[ResultT](
+        self, worker_index: int, func: Callable[..., ResultT], /, *args: Any, **kwargs: Any
+    ) -> ResultT:
+        result: ResultT = ray.get(self.execute_single_async(worker_index, func, *args, **kwargs))
         return result
 
     def execute_single_async(

@@ -2,14 +2,11 @@
 
 import graphlib
 from collections.abc import Collection, Mapping
-from typing import TypeVar
-
-_Vertex = TypeVar("_Vertex")
 
 
-def depths(sources: Mapping[_Vertex, Collection[_Vertex]]) -> dict[_Vertex, int]:
+def depths[VertexT](sources: Mapping[VertexT, Collection[VertexT]]) -> dict[VertexT, int]:
     """The length of the longest path to each, with sources first. Raises graphlib.CycleError."""
-    found: dict[_Vertex, int] = {}
+    found: dict[VertexT, int] = {}
     for vertex in graphlib.TopologicalSorter(sources).static_order():
         found[vertex] = 1 + max((found[source] for source in sources[vertex]), default=-1)
     return found

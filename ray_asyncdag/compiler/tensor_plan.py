@@ -10,16 +10,13 @@ ORDERED_ONLY = (
 )
 
 
-class Channel(str, enum.Enum):
+class Channel(enum.StrEnum):
     MESSAGE = "host memory"
     NCCL = "NCCL"
     IPC = "CUDA IPC"
     GLOO = "gloo"
     COMMUNICATOR = "the given communicator"
     REGISTERED = "the registered communicator class"
-
-    def __str__(self) -> str:
-        return self.value
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,12 @@ import inspect
 import math
 import os
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal
 
 from ray_asyncdag._ray.compiled_graph import DAGContext
 from ray_asyncdag.base import tracing
 from ray_asyncdag.base.checks import optional_name, seconds, whole_number
 from ray_asyncdag.base.identity import Identity
-
-_Options = ParamSpec("_Options")
-_Graph = TypeVar("_Graph")
 
 # A DAGContext field at Ray's default counts as unset, unless its variable is set.
 _RAY_DEFAULTS = {
@@ -101,11 +98,11 @@ def teardown_timeout(default: float | None = None) -> float:
     return math.inf if limit is None else limit
 
 
-def with_spelling_help(compile: Callable[_Options, _Graph]) -> Callable[_Options, _Graph]:
+def with_spelling_help[**P, GraphT](compile: Callable[P, GraphT]) -> Callable[P, GraphT]:
     known = list(inspect.signature(compile).parameters)[1:]
 
     @functools.wraps(compile)
-    def checked(*args: _Options.args, **kwargs: _Options.kwargs) -> _Graph:
+    def checked(*args: P.args, **kwargs: P.kwargs) -> GraphT:
         for name in kwargs.keys() - known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."

@@ -16,6 +16,7 @@ import torch
 # The first that can abort several communicators as one group.
 OLDEST_VERSION = 22200
 IN_PROGRESS = 7
+FILE = "librccl.so.1" if torch.version.hip else "libnccl.so.2"
 DTYPES = {
     torch.int8: 0,
     torch.uint8: 1,
@@ -75,7 +76,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL("librccl.so.1" if torch.version.hip else "libnccl.so.2")
+    library = ctypes.CDLL(FILE)
     for name, parameters in SIGNATURES.items():
         getattr(library, name).argtypes = parameters
     library.ncclGetErrorString.restype = c_char_p

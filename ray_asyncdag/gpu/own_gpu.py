@@ -32,10 +32,7 @@ def survey() -> tuple[str | None, str | None, str | None]:
 
     if not torch.cuda.is_available():
         return None, None, None
-    gpu = device()
-    # Before 2.5, torch does not give the UUID.
-    uuid = getattr(torch.cuda.get_device_properties(gpu), "uuid", None)
-    identity = accelerators.name_of_gpu(gpu.index) if uuid is None else str(uuid)
+    identity = str(torch.cuda.get_device_properties(device()).uuid)
     ipc_problem = None if driver_calls() else "cuda-bindings is not installed"
     return identity, nccl_library.problem(), ipc_problem
 

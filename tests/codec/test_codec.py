@@ -192,7 +192,7 @@ def test_sizes_around_every_threshold(echo, size):
         range(3),
         decimal.Decimal("1.10"),
         fractions.Fraction(1, 3),
-        datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
+        datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC),
         collections.OrderedDict(b=1, a=2),
         collections.Counter("abb"),
         collections.deque([1], maxlen=2),

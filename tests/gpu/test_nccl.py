@@ -10,7 +10,6 @@ import signal
 import subprocess
 import threading
 import time
-import types
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +23,7 @@ from ray.exceptions import ActorDiedError, RayChannelError
 from ray_asyncdag._ray import accelerators
 from ray_asyncdag.actor import calls
 from ray_asyncdag.driver.session.session import Session
-from ray_asyncdag.gpu import nccl_library, own_gpu
+from ray_asyncdag.gpu import nccl_library
 from ray_asyncdag.transport import shared_memory
 from ray_asyncdag.transport.devices import nccl, packing
 from ray_asyncdag.transport.devices.transfer_stream import TransferStream
@@ -192,17 +191,6 @@ def test_the_gpus_number_comes_from_rays_manager_for_its_maker(monkeypatch):
     assert accelerators.own_gpu_positions() == [1]
 
 
-def test_a_torch_without_uuids_still_tells_gpus_apart(cluster, monkeypatch):
-    def identity(visible):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        return own_gpu.survey()[0]
-
-    monkeypatch.setattr(own_gpu, "assigned_positions", lambda: [0])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace())
-    assert identity("2") == identity("2,3") != identity("3")
-
-
 def test_packing_copies_only_bytes(monkeypatch):
     def copy_bytes(targets, sources):
         assert {tensor.dtype for tensor in [*targets, *sources]} == {torch.uint8}
@@ -269,8 +257,9 @@ constexpr ncclConfig_t given = NCCL_CONFIG_INITIALIZER;
 
 def test_the_binding_loads_nvidias_library(nvidias_folder, cluster):
     def load():
+        nccl_library.FILE = nvidias_folder / "no such library"
         missing = nccl_library.problem()
-        ctypes.CDLL(nvidias_folder / "lib" / "libnccl.so.2")
+        nccl_library.FILE = nvidias_folder / "lib" / "libnccl.so.2"
         with nccl_library.as_one_group(), pytest.raises(nccl_library.NcclError) as refusal:
             nccl_library.number_from("ncclCommGetAsyncError", None)
         return missing, nccl_library.problem(), str(refusal.value)

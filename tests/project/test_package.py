@@ -40,5 +40,5 @@ def test_the_stub_lists_exactly_what_the_extension_has():
 
 
 def test_a_missing_private_hook_names_the_ray_versions_that_work():
-    with pytest.raises(RuntimeError, match=r"needs `gone\.hook`.*2\.48"):
+    with pytest.raises(RuntimeError, match=r"needs `gone\.hook`.*2\.55"):
         _ray.private(object(), "gone.hook")

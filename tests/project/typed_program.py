@@ -2,10 +2,9 @@
 
 import asyncio
 import concurrent.futures
-from typing import Any
+from typing import Any, assert_type
 
 import ray
-from typing_extensions import assert_type
 
 import ray_asyncdag
 from ray_asyncdag import (

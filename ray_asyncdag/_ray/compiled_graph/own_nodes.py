@@ -1,23 +1,21 @@
 """Our own tensor hints and collective nodes, built on Ray's plain method nodes."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 from ray_asyncdag._ray import private
 from ray_asyncdag._ray.compiled_graph.own import ReduceOp
 
-_Node = TypeVar("_Node")
-
 _TRANSPORTS = {"auto": "auto", "nccl": "accelerator", "accelerator": "accelerator", "shm": "shm"}
 
 
-def with_tensor_transport(
-    node: _Node,
+def with_tensor_transport[NodeT](
+    node: NodeT,
     transport: Any = "auto",
     device: str = "default",
     _static_shape: bool = False,
     _direct_return: bool = False,
-) -> _Node:
+) -> NodeT:
     if device not in ("default", "cpu", "gpu", "cuda"):
         raise ValueError(f'device must be "default", "cpu", "gpu" or "cuda", not {device!r}.')
     communicator = transport if hasattr(transport, "get_transport_name") else None

@@ -2,12 +2,10 @@
 
 import functools
 import sys
-from typing import Any, TypeVar
+from typing import Any
 
 from ray_asyncdag._ray import private
 from ray_asyncdag._ray.compiled_graph import names, own, own_nodes
-
-_Node = TypeVar("_Node")
 
 _TRANSPORT_MARK = "ray_asyncdag_transport"
 
@@ -31,7 +29,9 @@ def rays_method() -> Any:
     return getattr(DAGNode, "with_tensor_transport", own_nodes.with_tensor_transport)
 
 
-def with_tensor_transport(node: _Node, transport: Any = "auto", *args: Any, **kwargs: Any) -> _Node:
+def with_tensor_transport[NodeT](
+    node: NodeT, transport: Any = "auto", *args: Any, **kwargs: Any
+) -> NodeT:
     """Like the node's own method, and it also takes the transport "ipc"."""
     is_ours = isinstance(transport, str) and transport == "ipc"
     rays_method()(node, "auto" if is_ours else transport, *args, **kwargs)

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import ray
 
@@ -21,8 +20,6 @@ from ray_asyncdag.driver.session.planner import Planner
 from ray_asyncdag.driver.supervision.supervising import Supervision
 from ray_asyncdag.protocol import forking
 
-_Owner = TypeVar("_Owner")
-
 
 @contextlib.contextmanager
 def _naming_ulimit() -> Iterator[None]:
@@ -37,13 +34,13 @@ def _naming_ulimit() -> Iterator[None]:
 
 
 @_naming_ulimit()
-def start_graph(
+def start_graph[OwnerT](
     plan: Plan,
     bindings: Bindings,
     options: Options,
-    owner_for: Callable[[LiveGraph], _Owner],
+    owner_for: Callable[[LiveGraph], OwnerT],
     is_in_background: bool = False,
-) -> _Owner:
+) -> OwnerT:
     """The owner exists before the graph runs, so dropping it ends the graph after any Ctrl-C."""
     if not plan.is_ordered and options.on_error == "stop":
         raise ValueError(
