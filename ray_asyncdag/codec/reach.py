@@ -158,6 +158,9 @@ class Reach:
                 # The subclasses in it are held weakly, and are sent with the class.
                 if abc._get_dump(root)[0]:  # type: ignore[attr-defined]  # noqa: SLF001
                     raise _UnwatchableError
+            elif name == "__annotate_func__":
+                # The pickle leaves it out.
+                continue
             elif name.startswith("__") and name.endswith("__") and not callable(value):
                 self._bookkeeping.append(value)
             else:
@@ -213,7 +216,12 @@ class Reach:
         notes = [function.__annotations__]
         if not function.__dict__:
             notes.append(function.__dict__)
-        left_out = {id(function.__globals__), id(function.__builtins__), *map(id, notes)}
+        unsent = (
+            function.__globals__,
+            function.__builtins__,
+            getattr(function, "__annotate__", None),
+        )
+        left_out = {*map(id, unsent), *map(id, notes)}
         self._bookkeeping += notes
         parts = [part for part in self.guard.watch(function) if id(part) not in left_out]
         parts += [self.guard.look_up(function.__globals__, name) for name in summary.reads]

@@ -32,13 +32,17 @@ from ray_asyncdag.compiler.tensor_plan import (
 
 
 def add_transfers(plan: Plan, facts: ChannelFacts) -> Plan:
-    if not plan.hints and not any(step.action for step in plan.steps):
+    has_collectives = any(step.action for step in plan.steps)
+    if not plan.hints and not has_collectives:
         return plan
     if facts.uses_gloo:
         plan = replace(plan, hints={v: replace(h, device="cpu") for v, h in plan.hints.items()})
     rewriter = _Rewriter(plan, facts)
+    # Rewriting is what refuses a collective in an unordered graph.
+    if plan.is_ordered or has_collectives:
+        return rewriter.rewrite()
     # Nothing goes between devices in an unordered graph, so its steps keep their numbers.
-    return rewriter.rewrite() if plan.is_ordered else replace(plan, routes=tuple(rewriter.routes))
+    return replace(plan, routes=tuple(rewriter.routes))
 
 
 def _levels(plan: Plan) -> list[list[Step]]:

@@ -23,7 +23,8 @@ def test_the_old_import_gives_the_object_that_the_engine_uses(name):
 def test_no_other_module_imports_a_part_of_compiled_graph():
     imports = re.compile(rf"^ *from ray[. ].*\b(experimental|{'|'.join(names.HOMES)})\b", re.M)
     for path in (ROOT / "ray_asyncdag").rglob("*.py"):
-        assert not imports.search(path.read_text()), path
+        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n|\n)+", "", path.read_text())
+        assert not imports.search(source), path
 
 
 def test_our_context_has_rays_fields_and_reads_its_variables(monkeypatch):

@@ -25,6 +25,7 @@ assert not {"torch", "cupy", "vllm"} & set(sys.modules)
 
 def test_the_stub_lists_exactly_what_the_extension_has():
     def declared(body):
+        body = [node for node in body if not isinstance(node, ast.TypeAlias)]
         named = (getattr(node, "targets", [getattr(node, "target", node)])[0] for node in body)
         return {getattr(node, "name", None) or getattr(node, "id", "_") for node in named}
 
