@@ -57,7 +57,7 @@ _FIXED = {
     "pydantic_core": {"PydanticUndefinedType"},
     "re": {"Pattern"},
     "torch": {"device", "dtype"},
-    "typing": {"_SpecialForm", "_LiteralSpecialForm", "_SpecialGenericAlias", "TypeVar"},
+    "typing": {"_SpecialForm", "_TypedCacheSpecialForm", "_SpecialGenericAlias", "TypeVar"},
     "uuid": {"UUID"},
 }
 # These never change either, but their pickles hold other objects.
