@@ -1,4 +1,5 @@
-// The Python half of the codec, which ray_asyncdag/codec/hooks.py registers on import.
+// The Python half of the codec, which ray_asyncdag/codec/hooks.py registers. Its set_up() must run
+// before anything is encoded or decoded.
 #pragma once
 
 #include "codec/python.h"

@@ -15,6 +15,7 @@ from ray_asyncdag._native import PLAIN, STREAM
 from ray_asyncdag._ray import actors
 from ray_asyncdag.base import tracing
 from ray_asyncdag.base.background import finish_despite_interrupt, start_thread
+from ray_asyncdag.codec import hooks
 from ray_asyncdag.compiler.one_call import plan_one_call
 from ray_asyncdag.compiler.plan import ANY_METHOD
 from ray_asyncdag.direct_calls.queued import QueuedCall
@@ -33,6 +34,8 @@ class Use:
     """A link stays open while one of these lives, and until its calls have finished."""
 
     def __init__(self, handle: actors.Handle) -> None:
+        # Arguments are captured before the link has compiled anything.
+        hooks.set_up()
         with _lock:
             self.link = _links.get(key := actors.actor_id(handle)) or Link(handle)
             self.link.uses.add(self)

@@ -1,6 +1,7 @@
 """Classes and functions that travel by value behave as in plain Ray calls, and are not resent."""
 
 import colorsys
+import ctypes
 import gc
 import random
 import textwrap
@@ -247,6 +248,7 @@ def test_a_name_that_the_reader_binds_again_is_looked_up_again(worker, compiled)
 
 def megabytes():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_full_info().uss >> 20
 
 

@@ -226,6 +226,16 @@ def test_a_handle_works_in_any_process_and_on_its_own_actor(streamers):
         assert get(direct(streamers["async"]).apply.remote(call, handle)) == (7, [0, 1])
 
 
+def test_a_process_that_has_compiled_nothing_can_send_any_value(run_script):
+    program = """
+        from ray_asyncdag import direct
+        from tests.helpers import Worker
+        connect()
+        print(ray.get(direct(Worker.remote()).apply.remote(lambda r: len(r), range(3)), timeout=30))
+    """
+    assert run_script(program) == "3\n"
+
+
 def test_an_actor_ends_with_its_last_handle_and_call(worker, gate):
     gc.disable()
     try:
