@@ -45,15 +45,6 @@ def event_loop(instance: object, method_name: str) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def fetch(ref: "ray.ObjectRef[Any]") -> Any:
-    """`ray.get` without its warning on an async actor.
-
-    A ref's future would need Ray's main thread, which may be waiting for this call to end.
-    """
-    (value,), _ = private(global_worker(), "get_objects")([ref])
-    return value
-
-
 def bound_method(instance: object, name: str) -> Method:
     """The method without Ray's tracing wrapper, which does nothing for a direct call."""
     method: Method = getattr(instance, name)

@@ -11,7 +11,7 @@ from ray_asyncdag.actor.executors.current import executor
 from ray_asyncdag.actor.lowering import lower
 from ray_asyncdag.actor.methods import method_of
 from ray_asyncdag.actor.session import ActorSession, sessions
-from ray_asyncdag.codec import hooks
+from ray_asyncdag.codec import hooks, object_refs
 from ray_asyncdag.compiler.plan import Step
 from ray_asyncdag.compiler.tensor_plan import Location
 from ray_asyncdag.gpu import own_gpu
@@ -126,6 +126,7 @@ def hand_over_refs(instance: object, session_id: str) -> list[HeldRefs]:
 
 def borrow_refs(instance: object, refs: list[Any]) -> None:
     """Ray reports which of a call's refs the actor still holds when that call ends."""
+    object_refs.hold(refs)
 
 
 def release_lock(instance: object) -> None:

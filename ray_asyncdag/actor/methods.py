@@ -53,5 +53,5 @@ def _call_by_name(
     # The caller has waited until these exist.
     for key in objects or ():
         holder: Any = kwargs if isinstance(key, str) else args
-        holder[key] = this_actor.fetch(holder[key])
+        holder[key] = holder[key].future().result()
     return find(name, is_stream)(*args, **(kwargs | trace if trace else kwargs))

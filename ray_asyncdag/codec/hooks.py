@@ -3,9 +3,11 @@
 import functools
 import types
 
+import ray
+
 from ray_asyncdag import _native
 from ray_asyncdag._ray import serialization
-from ray_asyncdag.codec import arrow, classes, definitions, pickling, reducing, tensors
+from ray_asyncdag.codec import arrow, classes, definitions, object_refs, pickling, reducing, tensors
 from ray_asyncdag.errors import GraphMemoryError
 
 
@@ -21,7 +23,10 @@ def _refuse_dropped() -> None:
 def set_up() -> None:
     serialization.register_ray_reducers()
     hooks = types.SimpleNamespace(
-        custom_reducers=(arrow.reducers(), *serialization.CUSTOM_REDUCERS),
+        custom_reducers=(
+            arrow.reducers() | {ray.ObjectRef: object_refs.reduce},
+            *serialization.CUSTOM_REDUCERS,
+        ),
         describe_class=classes.describe,
         dump_definition=definitions.dump,
         load_definition=definitions.load,

@@ -13,7 +13,7 @@ import ray.cloudpickle
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import serialization
-from ray_asyncdag.codec import tensors
+from ray_asyncdag.codec import object_refs, tensors
 
 _loading = threading.local()
 
@@ -37,6 +37,8 @@ class _Pickler(ray.cloudpickle.Pickler):
         kind = type(value)
         if kind is types.FunctionType or issubclass(kind, type):
             return NotImplemented if value is attachment else super().reducer_override(value)
+        if kind is ray.ObjectRef:
+            return object_refs.reduce(value)
         if reducer := _RAY_REDUCERS.get(kind) or _STANDARD_REDUCERS.get(kind):
             return reducer(value)
         if tensors.is_plain(value) and vars(value):

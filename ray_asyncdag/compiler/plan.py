@@ -134,7 +134,7 @@ class Streaming:
 
 
 # As a step's method, this stands for the one that each execution names.
-ANY_METHOD = "<method>"
+ANY_METHOD = "<direct call>"
 
 
 @dataclass(frozen=True, slots=True)

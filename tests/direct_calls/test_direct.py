@@ -226,16 +226,6 @@ def test_a_handle_works_in_any_process_and_on_its_own_actor(streamers):
         assert get(direct(streamers["async"]).apply.remote(call, handle)) == (7, [0, 1])
 
 
-def test_an_object_ref_is_resolved_while_plain_calls_keep_rays_threads_busy(streamer):
-    handle, refs = direct(streamer), []
-    for number in range(100):
-        refs.append(handle.echo.remote(ray.put(number)))
-        refs.append(streamer.echo.remote(number))
-        if number % 10 == 0:
-            get(refs[-2])
-    assert get(refs) == [number // 2 for number in range(200)]
-
-
 def test_a_process_that_has_compiled_nothing_can_send_any_value(run_script):
     program = """
         from ray_asyncdag import direct

@@ -9,6 +9,7 @@ import ray
 from ray.dag import InputNode
 
 from ray_asyncdag._ray import actors
+from ray_asyncdag.codec import object_refs
 from tests.helpers import HANG_SECONDS, Worker, chain, eventually, run
 
 
@@ -95,6 +96,19 @@ def test_ctrl_c_in_a_submit_neither_loses_nor_leaks_its_refs(worker, compiled):
     ray.get(worker.reset.remote())
     for pid in pids:
         until_freed(pid)
+
+
+def test_a_decoded_ref_outlasts_its_method_and_then_goes(worker, compiled):
+    """A last drop on another thread could otherwise race with the next decode, and hang a get."""
+
+    def is_held(name):
+        return any(bytes.fromhex(name) in refs for refs in list(object_refs._held))  # noqa: SLF001
+
+    with InputNode() as inp:
+        graph = compiled(worker.apply.bind(is_held, worker.apply.bind(lambda r: r[0].hex(), inp)))
+    ref = ray.put(1)
+    eventually(lambda: run(graph, [ref]))
+    eventually(lambda: not ray.get(worker.apply.remote(is_held, ref.hex())))
 
 
 def test_many_refs_in_flight(workers, compiled):

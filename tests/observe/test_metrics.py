@@ -78,7 +78,10 @@ def test_prometheus_gets_true_counts_under_the_names_in_the_manual(run_script):
     assert found["pool_latency_seconds_sum_total naps"] > 0.6
     manual = (ROOT / "docs" / "observing.md").read_text()
     listed = set(
-        re.findall(r"`((?:graph|stage|pool|method|edge)_\w+)`", manual.split("## Metrics")[1].split("## Traces")[0])
+        re.findall(
+            r"`((?:graph|stage|pool|method|edge)_\w+)`",
+            manual.split("## Metrics")[1].split("## Traces")[0],
+        )
     )
     latencies = ("bucket", "count", "sum")
     listed |= {

@@ -11,6 +11,7 @@ from ray_asyncdag._ray import actors, compiled_graph
 from ray_asyncdag.base import callbacks
 from ray_asyncdag.base.background import supervisor
 from ray_asyncdag.base.deadline import Deadline
+from ray_asyncdag.codec import object_refs
 from ray_asyncdag.driver import options
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.errors import GraphClosedError
@@ -74,6 +75,7 @@ class _Shutdown:
         for graph in graphs:
             graph.begin_teardown(max(0.0, end - time.monotonic()))
         wait_until_ended(graphs)
+        object_refs.let_go_of_all()
 
 
 def wait_until_ended(graphs: list[LiveGraph]) -> None:
