@@ -9,8 +9,8 @@ import sys
 import ray_asyncdag
 
 PACKAGE = ray_asyncdag.__path__[0]
-# How Python 3.10 to 3.13 begin to leave a `with` block.
-LEAVING = {"LOAD_CONST", "POP_BLOCK", "PUSH_EXC_INFO", "ROT_TWO", "SWAP", "WITH_EXCEPT_START"}
+# How Python begins to leave a `with` block.
+LEAVING = {"LOAD_CONST", "PUSH_EXC_INFO", "SWAP", "WITH_EXCEPT_START"}
 
 
 def may_be_interrupted(frame):

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
+from ray_asyncdag.base.locks import Lock
+
 logger = logging.getLogger("ray_asyncdag")
 
 
@@ -20,7 +22,7 @@ class BackgroundLoop:
         self.forget_thread()
 
     def forget_thread(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._due: deque[Coroutine[Any, Any, None]] = deque()
         self._tasks = Tasks()

@@ -6,7 +6,6 @@ has cleared.
 """
 
 import itertools
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_asyncdag._ray import actors as ray_actors
 from ray_asyncdag.base.background import start_thread
 from ray_asyncdag.base.checks import whole_number
+from ray_asyncdag.base.locks import Lock
 from ray_asyncdag.cluster.relay import ActorFn, Ref, Relay, call_checked, has_living_peer
 
 _TIDYING_SECONDS = 0.2
@@ -56,7 +56,7 @@ class RayActorScheduler:
         self._relayed: deque[Ref] = deque()
         self._calls: Counter[int] = Counter()
         self._submitted = self._backlogs = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._is_tidying = False
         self._next_look = 0.0
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)

@@ -7,7 +7,6 @@ would soon meet that. While it is held here, its last drop cannot overlap with a
 """
 
 import asyncio
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,10 +14,11 @@ import ray
 
 from ray_asyncdag._ray.serialization import RAY_REDUCERS
 from ray_asyncdag.base.background import supervisor
+from ray_asyncdag.base.locks import Lock
 
 _HOLD_SECONDS = 0.05
 
-_lock = threading.RLock()
+_lock = Lock()
 # The newer ones come first. The list is empty while nothing is due to let go of them.
 _held: list[dict[bytes, Any]] = []
 

@@ -15,6 +15,7 @@ from ray_asyncdag._native import PLAIN, STREAM
 from ray_asyncdag._ray import actors
 from ray_asyncdag.base import tracing
 from ray_asyncdag.base.background import finish_despite_interrupt, start_thread
+from ray_asyncdag.base.locks import Lock
 from ray_asyncdag.codec import hooks
 from ray_asyncdag.compiler.one_call import plan_one_call
 from ray_asyncdag.compiler.plan import ANY_METHOD
@@ -27,7 +28,7 @@ from ray_asyncdag.errors import GraphClosedError, GraphMemoryError
 from ray_asyncdag.transport import shared_memory
 
 _links: "weakref.WeakValueDictionary[str, Link]" = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+_lock = Lock()
 
 
 class Use:

@@ -9,13 +9,13 @@ Without cuda-bindings, or where locking fails, the driver stages the copies, whi
 import contextlib
 import functools
 import logging
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ray_asyncdag import _native
 from ray_asyncdag.base.background import start_thread
+from ray_asyncdag.base.locks import Lock
 from ray_asyncdag.gpu import own_gpu
 
 _SMALLEST_BYTES = 1 << 18
@@ -42,7 +42,7 @@ class _Pin:
         return self.memory.has_left or self.memory.trims_of(self.block) != self.trims
 
 
-_lock = threading.Lock()
+_lock = Lock()
 _pins: dict[int, _Pin] = {}
 _has_failed = _is_sweeping = False
 

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ray.exceptions import RayError
 
+from ray_asyncdag.base.locks import Lock
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.observe.collecting import collect
 from ray_asyncdag.observe.stats import GraphStats, Histogram, PoolStats, latency_fields
@@ -40,7 +40,7 @@ class Exporter:
         self._counted: dict[Series, float] = {}
         self._gauges: set[Series] = set()
         self.is_over = False
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def _count(self, name: str, total: float, tags: Tags) -> None:
         before = self._counted.get(series := (name, tuple(tags.items())))

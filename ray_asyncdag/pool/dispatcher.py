@@ -5,7 +5,6 @@ every change is made in an order that the next `tend` can finish or undo.
 """
 
 import itertools
-import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic_ns
@@ -13,6 +12,7 @@ from typing import Any
 
 from ray_asyncdag import _native
 from ray_asyncdag.base.batches import PLAIN_ACTORS_CALLS, Balancing
+from ray_asyncdag.base.locks import Lock
 from ray_asyncdag.errors import BacklogFullError, NoReplicaError
 from ray_asyncdag.observe.stats import PoolStats, latency_fields
 from ray_asyncdag.pool.requests import Call, Replica, Request
@@ -23,7 +23,7 @@ _READY_CHECK_SECONDS = 0.005
 
 class Dispatcher:
     def __init__(self, balancing: Balancing, max_backlog: int | None) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.backlog = _native.Balancer(balancing.batch_size or 1, balancing.batch_wait_nanoseconds)
         self.replicas: dict[int, Replica] = {}
         # These also include the replicas that get no more requests, but still have some.

@@ -15,6 +15,7 @@ import ray
 
 import ray_asyncdag
 from ray_asyncdag import GraphClosedError, RayActorScheduler, ReplicaPool
+from ray_asyncdag.base.locks import Condition, Lock
 from ray_asyncdag.driver.live import registry
 from tests.helpers import HANG_SECONDS, chain, eventually, fan, run
 from tests.interrupts import interrupt_each_line
@@ -204,3 +205,21 @@ def test_real_signals_at_random_moments_leave_a_pool_working(worker, compiled):
                     assert pool.submit(1).result(HANG_SECONDS) == graph.submit(1).result() == 1
             assert pool.submit(2).result(HANG_SECONDS) == 2
     signal.signal(signal.SIGPROF, before)
+
+
+@pytest.mark.timeout(method="thread")
+@pytest.mark.parametrize("make", [Lock, Condition])
+def test_a_real_signal_never_leaves_a_lock_taken(make):
+    """A tracer cannot stop between `__enter__` and its block, as a signal can."""
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(300):
+            lock = make()
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.0003)
+                while True:
+                    with lock:
+                        pass
+            assert not lock._lock._is_owned()  # noqa: SLF001
+    finally:
+        signal.signal(signal.SIGALRM, before)

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextvars
-import threading
 
 from ray_asyncdag.base.background import running_loop, watcher
+from ray_asyncdag.base.locks import Lock
 from ray_asyncdag.driver.live.lifecycle import Lifecycle
 from ray_asyncdag.driver.live.listener import Callback, Listeners, Watched
 
@@ -12,7 +12,7 @@ from ray_asyncdag.driver.live.listener import Callback, Listeners, Watched
 class BackgroundWatch:
     def __init__(self, listeners: Listeners, life: Lifecycle) -> None:
         self._listeners, self._life = listeners, life
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def when_done(self, watched: Watched, callback: Callback) -> None:

@@ -6,7 +6,6 @@ state leaves that state as it is. The supervisor does the slow work that a chang
 
 import enum
 import math
-import threading
 import time
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ from ray_asyncdag import _native
 from ray_asyncdag.base import callbacks
 from ray_asyncdag.base.background import Notifier, finish_despite_interrupt, watcher
 from ray_asyncdag.base.futures import Future
+from ray_asyncdag.base.locks import Lock
 from ray_asyncdag.errors import GraphClosedError, fresh_copy
 
 
@@ -55,7 +55,7 @@ class Lifecycle:
         self.has_ended.set_running_or_notify_cancel()
         self.unfinished_callbacks: set[object] = set()
         self._driver, self._restarts = driver, restarts
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def raise_if_closed(self) -> None:
         if self.cause is not None:
@@ -133,7 +133,7 @@ class Lifecycle:
 
     def disown(self, cause: GraphClosedError) -> None:
         """For a forked child, which has no supervisor and must not wake its parent's."""
-        self._lock, self.changes, self.has_ended = threading.RLock(), Notifier(), Future()
+        self._lock, self.changes, self.has_ended = Lock(), Notifier(), Future()
         self.unfinished_callbacks.clear()
         self.close(cause, deadline=0)
         self.state = State.ENDED
