@@ -128,7 +128,7 @@ class PoolStats(_Timed):
     name: str
     requests: int
     errors: int
-    # Requests that `max_backlog` turned away. They are not among `requests`.
+    # Those of the requests that `max_backlog` turned away.
     rejected: int
     backlog: int
     retried: int

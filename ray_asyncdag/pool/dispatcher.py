@@ -133,7 +133,7 @@ class Dispatcher:
         if len(self.backlog) >= room:
             self.backlog.keep_only(Request.is_waiting)
         if len(self.backlog) >= room:
-            self._requests, self._rejected = self._requests - 1, self._rejected + 1
+            self._rejected += 1
             raise BacklogFullError(
                 f"All replicas are busy and {limit} requests are waiting, which is max_backlog. "
                 "Try again later, or add replicas."

@@ -67,7 +67,7 @@ def test_prometheus_gets_true_counts_under_the_names_in_the_manual(run_script):
         f"graph_errors_total {name}": 2,
         f"graph_in_flight {name}": 0,
         f"graph_latency_seconds_bucket_total {name} +Inf": 5,
-        "pool_requests_total naps": 2,
+        "pool_requests_total naps": 3,
         "pool_errors_total naps": 1,
         "pool_rejected_total naps": 1,
         "pool_replicas naps": 0,
