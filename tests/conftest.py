@@ -52,10 +52,9 @@ def pytest_runtest_logreport(report):
 
 @pytest.fixture(scope="session")
 def nodes():
-    nodes = Cluster(
-        initialize_head=True,
-        head_node_args={"num_cpus": 2, "include_dashboard": False, "num_gpus": None},
-    )
+    # The log monitor would poll the files of every worker that has ever run.
+    quiet = {"include_dashboard": False, "include_log_monitor": False}
+    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "num_gpus": None, **quiet})
     yield nodes
     nodes.shutdown()
 
