@@ -63,3 +63,9 @@ def collecting_refs() -> Iterator[list[Any]]:
 def register_ray_reducers() -> None:
     """Ray adds its reducers when a process first serializes something."""
     global_worker().get_serialization_context()
+
+
+def wrap_lock(wrap: Callable[[Any], object]) -> None:
+    """Ray takes this lock each time that anybody asks for its serialization context."""
+    worker = global_worker()
+    worker.lock = wrap(private(worker, "lock"))

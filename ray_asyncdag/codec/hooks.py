@@ -7,6 +7,7 @@ import ray
 
 from ray_asyncdag import _native
 from ray_asyncdag._ray import serialization
+from ray_asyncdag.base.locks import Condition
 from ray_asyncdag.codec import arrow, classes, definitions, object_refs, pickling, reducing, tensors
 from ray_asyncdag.errors import GraphMemoryError
 
@@ -22,6 +23,8 @@ def _refuse_dropped() -> None:
 @functools.cache
 def set_up() -> None:
     serialization.register_ray_reducers()
+    # Ctrl-C in an encode could otherwise leave it taken, and hang every other thread's Ray calls.
+    serialization.wrap_lock(Condition)
     hooks = types.SimpleNamespace(
         custom_reducers=(
             arrow.reducers() | {ray.ObjectRef: object_refs.reduce},

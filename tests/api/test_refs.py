@@ -166,6 +166,8 @@ def test_interrupts_at_any_point_never_mix_executions(workers, compiled):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
+    # Compiling makes Ray calls on another thread, which a lock that was left taken would stop.
+    assert run(compiled(chain(a)), 1) == 1
 
 
 def test_wait_spans_graphs_and_object_refs_and_consumes_nothing(workers, compiled, gate):
