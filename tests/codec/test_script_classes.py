@@ -252,7 +252,7 @@ def megabytes():
     return psutil.Process().memory_full_info().uss >> 20
 
 
-@pytest.mark.slow  # CI measures coverage in the other tests, and the tracer keeps classes alive.
+@pytest.mark.slow  # Coverage is measured in the other tests, and its tracer keeps classes alive.
 @pytest.mark.parametrize("kind", ["changing", "new", "array"])
 def test_classes_do_not_pile_up(worker, compiled, kind):
     graph = compiled(chain((worker, lambda value: len(value.table))))
