@@ -123,7 +123,7 @@ async def dial(endpoint: Endpoint, name: int, settings: Settings) -> socket.sock
     with contextlib.ExitStack() as cleanup:
         try:
             return await asyncio.wait_for(connect(), settings.timeout)
-        except (TimeoutError, OSError) as error:
+        except OSError as error:
             raise ConnectionError(
                 f"{ray.util.get_node_ip_address()} cannot reach port {endpoint[1]} of "
                 f"{endpoint[0]}: {str(error) or 'no answer'}. Open a range of ports between the "

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import re
+from pathlib import Path
 
 import pytest
 import ray
@@ -23,7 +24,10 @@ def test_the_old_import_gives_the_object_that_the_engine_uses(name):
 def test_no_other_module_imports_a_part_of_compiled_graph():
     imports = re.compile(rf"^ *from ray[. ].*\b(experimental|{'|'.join(names.HOMES)})\b", re.M)
     for path in (ROOT / "ray_asyncdag").rglob("*.py"):
-        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n|\n)+", "", path.read_text())
+        source = path.read_text()
+        if path == Path(compiled_graph.__file__):
+            # Only type checkers see this one.
+            source = source.replace("    from ray.experimental.compiled_dag_ref import", "", 1)
         assert not imports.search(source), path
 
 
