@@ -18,11 +18,11 @@ void bind_codec(nb::module_& module) {
   module.attr("Lease") = Lease::create_type();
   module.def("set_codec_hooks", [](nb::handle hooks) {
     const auto hook = [&](const char* name) -> nb::object { return hooks.attr(name); };
-    CodecHooks::get() = {hook("custom_reducers"), hook("describe_class"),   hook("dump_definition"),
-                         hook("load_definition"), hook("guard_definition"), hook("begin_reducing"),
-                         hook("fill_reduced"),    hook("dump_value"),       hook("load_value"),
-                         hook("describe_tensor"), hook("gather_tensor"),    hook("load_tensor"),
-                         hook("refuse_dropped")};
+    CodecHooks::set({hook("custom_reducers"), hook("describe_class"), hook("dump_definition"),
+                     hook("load_definition"), hook("guard_definition"), hook("begin_reducing"),
+                     hook("fill_reduced"), hook("dump_value"), hook("load_value"),
+                     hook("describe_tensor"), hook("gather_tensor"), hook("load_tensor"),
+                     hook("refuse_dropped")});
   });
   nb::enum_<Layout>(module, "Layout")
       .value("OPAQUE", Layout::kOpaque)

@@ -2,6 +2,8 @@
 // before anything is encoded or decoded.
 #pragma once
 
+#include <stdexcept>
+
 #include "codec/python.h"
 
 namespace asyncdag {
@@ -14,7 +16,15 @@ struct CodecHooks {
   nb::object describe_tensor, gather_tensor, load_tensor;
   nb::object refuse_dropped;
 
-  static CodecHooks& get() {
+  static void set(CodecHooks hooks) { stored() = std::move(hooks); }
+  static const CodecHooks& get() {
+    if (stored().dump_value.is_valid()) [[likely]]
+      return stored();
+    throw std::logic_error("The codec was used before ray_asyncdag.codec.hooks.set_up().");
+  }
+
+ private:
+  static CodecHooks& stored() {
     static auto* hooks = new CodecHooks;
     return *hooks;
   }

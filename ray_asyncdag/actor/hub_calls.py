@@ -26,7 +26,7 @@ def open_hub(
     async def open_it() -> tuple[shared_memory.Address, network.Endpoint]:
         control = ControlConnection(await network.dial(driver, control_name, settings))
         try:
-            hub = Hub(layout, shared_memory.budget_for(max_memory), settings, {})
+            hub = Hub(layout, max_memory, settings, {})
         except BaseException:
             control.close()
             raise

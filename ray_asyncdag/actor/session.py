@@ -1,6 +1,7 @@
 """An actor's life in one session, from joining it until the driver has left."""
 
 import asyncio
+import contextlib
 from typing import TYPE_CHECKING
 
 from ray_asyncdag import _native
@@ -35,15 +36,16 @@ class ActorSession:
         self._is_closing = False
         self._tasks = Tasks()
         self._has_open_groups = groups is not None
-        with shared_memory.fetch_files(
-            request.address, plan.process, 2 + len(plan.bells)
-        ) as handed:
+        fetching = shared_memory.fetch_files(request.address, plan.process, 2 + len(plan.bells))
+        with fetching as handed, contextlib.ExitStack() as unless_made:
             connection, (region, budget, *eventfds) = handed
             self.memory = _native.Memory(region, budget, request.shape, plan.process)
+            unless_made.callback(self.memory.close)
             if request.call_back is not None:
                 connection.close()
                 connection = supervisor.run(network.dial(*request.call_back))
             self._control = ControlConnection(connection)
+            unless_made.callback(self._control.close)
             self.events = ProgramEvents(
                 plan, request.identity, self.memory, self._control, self._report_if_idle
             )
@@ -55,12 +57,18 @@ class ActorSession:
                 executor().lock,
                 self.events,
             )
+            unless_made.pop_all()
 
     def start(self, instance: object) -> None:
         assert self.program is not None
         program = self.events.finishers.program = self.program
-        # First, since it is what may run out of descriptors.
-        supervisor.spawn(self._follow_driver())
+        try:
+            # First, since it is what may run out of descriptors.
+            supervisor.spawn(self._follow_driver())
+        except BaseException:
+            # The program refers back to this object, and the garbage collector cannot see that.
+            self.program = None
+            raise
         running.programs[program] = self._identity
         executor().run(instance, program, self._on_program_end)
 

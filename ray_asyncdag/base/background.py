@@ -1,9 +1,11 @@
 """Threads that do a graph's slow work off the hot path, and exist only while there is some."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import queue
+import selectors
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
@@ -31,7 +33,7 @@ class BackgroundLoop:
         """Returns the loop, which runs at least until the coroutine ends."""
         with self._lock:
             if self._loop is None:
-                loop: asyncio.AbstractEventLoop = asyncio.SelectorEventLoop()
+                loop = _new_loop()
                 # If Ctrl-C comes before the coroutine is due, this ends the thread.
                 loop.call_soon(self._tend, loop, context=contextvars.Context())
                 threading.Thread(target=_run, args=(loop,), name=self._name, daemon=True).start()
@@ -88,6 +90,14 @@ def start_thread(name: str, function: Callable[..., object], *args: Any) -> thre
     thread = threading.Thread(target=function, args=args, name=f"ray_asyncdag-{name}", daemon=True)
     thread.start()
     return thread
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    # A loop that cannot open its own sockets would leave its selector open.
+    with contextlib.ExitStack() as unless_made:
+        loop = asyncio.SelectorEventLoop(unless_made.enter_context(selectors.DefaultSelector()))
+        unless_made.pop_all()
+    return loop
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:

@@ -20,16 +20,18 @@ class Hub:
     def __init__(
         self,
         layout: HostLayout,
-        budget: shared_memory.Budget,
+        max_memory: int | None,
         settings: network.Settings,
         eventfds: dict[int, int],
     ) -> None:
         """`eventfds` are those that exist already."""
-        self._layout, self._budget, self._settings = layout, budget, settings
+        self._layout, self._settings = layout, settings
         self._sockets: dict[int, socket.socket] = {}
         self._gateway: NativeThread | None = None
         self.routers: Routers | None = None
-        with contextlib.ExitStack() as files:
+        # An exception that the user keeps also keeps this object, so nothing waits for its end.
+        with contextlib.ExitStack() as until_closed, contextlib.ExitStack() as files:
+            self._budget = until_closed.enter_context(shared_memory.budget_for(max_memory))
             self._region = files.enter_context(shared_memory.new_region()).fileno()
             self.eventfds = {
                 process: eventfds.get(process)
@@ -37,27 +39,30 @@ class Hub:
                 for process in [*layout.bells, layout.gateway]
             }
             self.memory = self.view(layout.gateway)
+            until_closed.callback(self.memory.close)
             # Routers end before the hub leaves, and a replica marks itself as present.
             present = {*layout.bells, layout.gateway} - layout.routers.keys()
             self.memory.mark_left([*set(range(layout.shape["processes"])) - present])
             self.port = network.Port(settings) if layout.peers else None
+            if self.port is not None:
+                until_closed.callback(self.port.abandon)
             self.file_server = shared_memory.FileServer(
                 {process: self._descriptors_for(process) for process in layout.bells}
             )
-            self._files = files.pop_all()
+            self._files, self._until_closed = files.pop_all(), until_closed.pop_all()
 
     def view(self, process: int) -> _native.Memory:
-        return _native.Memory(self._region, self._budget.file.fileno(), self._layout.shape, process)
+        return _native.Memory(self._region, self._budget, self._layout.shape, process)
 
     def _descriptors_for(self, process: int) -> list[int]:
         bells = (self.eventfds[each] for each in sorted(self._layout.bells[process]))
-        return [self._region, self._budget.file.fileno(), *bells]
+        return [self._region, self._budget, *bells]
 
     async def connect(
         self, endpoints: dict[int, network.Endpoint], on_lost_host: Callable[[int], None]
     ) -> None:
         """Each host dials its peers that have a lower number, and is dialled by the others."""
-        layout, files = self._layout, (self._region, self._budget.file.fileno())
+        layout, files = self._layout, (self._region, self._budget)
         if layout.routers:
             self.routers = Routers(layout, files, self.eventfds, self._settings, on_lost_host)
         if self.port is None:
@@ -110,4 +115,4 @@ class Hub:
             connection.close()
         self.memory.leave()
         self.memory.refund_budget()
-        self.memory.close()
+        self._until_closed.close()

@@ -98,6 +98,11 @@ class Acceptor(abc.ABC):
                 self._has_client.clear()
                 await self._has_client.wait()
 
+    def abandon(self) -> None:
+        """Closes an acceptor whose loop has not run since it was made."""
+        self._accepting.cancel()
+        self._listener.close()
+
     async def close(self) -> None:
         """Stops listening. The connections that are still listed are closed too."""
         tasks = [self._accepting, *self._greetings]

@@ -59,8 +59,10 @@ class Budget:
 
     def __init__(self, limit: int) -> None:
         self.file = new_file("ray_asyncdag-budget")
+        with contextlib.ExitStack() as unless_set:
+            _native.set_budget(unless_set.enter_context(self.file).fileno(), limit)
+            unless_set.pop_all()
         weakref.finalize(self, self.file.close).atexit = False
-        _native.set_budget(self.file.fileno(), limit)
 
 
 _default_budget: "weakref.WeakValueDictionary[int, Budget]" = weakref.WeakValueDictionary()
@@ -70,15 +72,18 @@ def default_limit() -> int:
     return this_process.memory_of_container() // 2
 
 
-def budget_for(max_memory: int | None) -> Budget:
-    """Of the graphs that this process sets up, those without a limit of their own share one."""
+@contextlib.contextmanager
+def budget_for(max_memory: int | None) -> Iterator[int]:
+    """Gives the descriptor of the budget's file.
+
+    Of the graphs that this process sets up, those without a limit of their own share one.
+    """
     if max_memory is not None:
-        return Budget(max_memory)
-    budget = _default_budget.get(os.getpid())
-    if budget is None:
-        budget = Budget(default_limit())
+        budget = Budget(max_memory)
+    else:
+        budget = _default_budget.get(os.getpid()) or Budget(default_limit())
         _default_budget[os.getpid()] = budget
-    return budget
+    yield budget.file.fileno()
 
 
 def host_key() -> str:

@@ -6,8 +6,12 @@ The driver is an actor too, so that both ends can start with tests/native/failin
 import contextlib
 import ctypes
 import errno
+import gc
+import os
 import resource
 import subprocess
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,6 +35,9 @@ def ends(cluster, tmp_path_factory):
     environment = {"env_vars": {"LD_PRELOAD": str(library)}}
     ends = {side: Worker.options(runtime_env=environment).remote() for side in ("driver", "actor")}
     on(ends["driver"], compile_and_run, ends["actor"], lambda: None)
+    for end in ends.values():
+        # What a failure has opened must not wait for a collection, which may be far off.
+        on(end, gc.disable)
     yield ends
     for end in ends.values():
         ray.kill(end)
@@ -47,6 +54,15 @@ def variable(name):
 def set_variables(values):
     for name, value in values.items():
         variable(name).value = value
+
+
+def descriptors():
+    """Leaves out sockets and named files, since Ray opens more of those as it goes."""
+    names = []
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names.append(os.readlink(entry))
+    return Counter(name for name in names if name.startswith(("/memfd:", "anon_inode:")))
 
 
 def values(graph):
@@ -102,11 +118,15 @@ def test_each_call_fails_in_turn(ends, code, side, lasts):
         errors = compile_and_run(ends["actor"], lambda: there(set_variables, {"failing_errno": 0}))
         return errors, there(lambda: variable("calls").value)
 
-    errors = 0
+    def nothing_is_left_open():
+        return all(on(end, descriptors) <= before[name] for name, end in ends.items())
+
+    errors, before = 0, {name: on(end, descriptors) for name, end in ends.items()}
     for number in range(100):
         print("Failing call", number)
         raised, calls = on(ends["driver"], attempt, number)
         errors += raised
+        eventually(nothing_is_left_open)
         if calls <= number:
             break
     assert 5 < number < 99

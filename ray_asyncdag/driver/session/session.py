@@ -65,7 +65,6 @@ class Session:
     ) -> None:
         """Call stop_actors() and close() afterwards, whether or not this succeeds."""
         settings, options = network.Settings.from_environment(), self._options
-        budget = shared_memory.budget_for(options.max_memory)
         everybody = dict.fromkeys(self._actors.handles, (planner.needs_gpus,))
         locations = await self._actors.ask(calls.survey, everybody)
         plan = self.plan = planner.plan_for(locations)
@@ -77,7 +76,8 @@ class Session:
         self.topology = topology = Topology(plan, self.window, keys)
         plans = actor_plans(plan, planner.bindings, topology, options)
 
-        hub = self._hub = Hub(topology.hosts[DRIVERS_HOST], budget, settings, {DRIVER: eventfd})
+        layout = topology.hosts[DRIVERS_HOST]
+        hub = self._hub = Hub(layout, options.max_memory, settings, {DRIVER: eventfd})
         connections = self.connections = Connections(on_signal, self.faults)
         self.memory = hub.view(DRIVER)
         setup = Setup(self.id, self._actors, options, topology, hub, settings)

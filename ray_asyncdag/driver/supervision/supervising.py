@@ -48,12 +48,20 @@ class Supervision:
     def start(self) -> None:
         """Returns once every actor has joined."""
         try:
-            supervisor.spawn(self._run())
+            self._spawn()
             self._opened.result()
         except BaseException:
             self._life.close(GraphClosedError("The graph was not compiled."), time.monotonic())
             # This frees the actors for another attempt.
             registry.wait_until_ended([*{self._graph} & registry.live_graphs])
+            raise
+
+    def _spawn(self) -> None:
+        try:
+            supervisor.spawn(self._run())
+        except OSError:
+            # Without a supervisor, nothing else would close it.
+            self._graph.eventfd.close()
             raise
 
     async def _run(self) -> None:
