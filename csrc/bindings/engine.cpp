@@ -71,6 +71,7 @@ void bind_driver(nb::module_& module) {
       .def("await_expected", &Driver::await_expected)
       .def("mark_fetched", &Driver::mark_fetched)
       .def("keep_with", &Driver::keep_with)
+      .def("has_decoded_taken_items", &Driver::has_decoded_taken_items)
       .def("report_unread_failures", &Driver::report_unread_failures)
       .def("is_failed_or_over", &Driver::is_failed_or_over)
       .def("is_finished", &Driver::is_finished)

@@ -68,6 +68,7 @@ void bind_codec(nb::module_& module) {
 
 void bind_memory(nb::module_& module) {
   module.attr("FILE_BYTES") = Arena::kFileBytes;
+  module.attr("CREDIT") = kCredit;
   nb::enum_<Activity>(module, "Activity")
       .value("AWAITING_INPUT", Activity::kAwaitingInput)
       .value("AWAITING_LOCK", Activity::kAwaitingLock)

@@ -116,6 +116,8 @@ class Driver : public std::enable_shared_from_this<Driver> {
 
   // Keeps `refs` alive for as long as that execution's outputs can be decoded.
   void keep_with(std::uint64_t index, nb::handle refs);
+  // False if items with refs may be undecoded although their credit has gone back.
+  bool has_decoded_taken_items(std::uint64_t index) const;
   void report_unread_failures();
   // With `stops_on_error`, the description of the first exception that arrived, or None.
   nb::object first_failure() const {
@@ -282,6 +284,7 @@ class Execution {
   std::vector<nb::object> kept_refs_;
   std::vector<std::uint32_t> failed_steps_seen_;
   std::size_t outputs_given_up_ = 0;
+  int decoding_threads_ = 0;
   bool is_complete_ = false, is_cancelled_ = false;
   bool is_barrier_if_dropped_, is_stream_;
 };

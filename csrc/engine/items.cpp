@@ -3,6 +3,15 @@
 #include "engine/driver_wait.h"
 
 namespace asyncdag {
+namespace {
+
+struct Counted {
+  explicit Counted(int& count) : count(++count) {}
+  ~Counted() { --count; }
+  int& count;
+};
+
+}  // namespace
 
 void Driver::deliver_item(Received message, std::size_t sink, Execution* execution) {
   const Slot::Envelope envelope = message.envelope;
@@ -17,6 +26,12 @@ void Driver::deliver_item(Received message, std::size_t sink, Execution* executi
   items.add(std::move(message), envelope.credit);
   if (!execution->is_stream_) return items.pay_ahead(), execution->return_credit(sink);
   if (items.size() == 1) ++progress_, note_change(envelope.execution);
+}
+
+bool Driver::has_decoded_taken_items(std::uint64_t index) const {
+  const auto holder = holders_of_refs_.find(index);
+  return holder == holders_of_refs_.end() ||
+         (holder->second->is_stream_ && holder->second->decoding_threads_ == 0);
 }
 
 void Execution::return_credit(std::size_t sink) {
@@ -60,6 +75,7 @@ nb::object Execution::take_item(int output) {
   Received first = items_[0].take();
   const std::size_t sinks = output == kAllOutputs ? std::ranges::max(outputs) + 1 : 1;
   for (std::size_t sink = 1; sink < sinks; ++sink) others.push_back(items_[sink].take());
+  const Counted decoding(decoding_threads_);
   for (std::size_t sink = 0; sink < sinks; ++sink) return_credit(sink);
   try {
     if (output != kAllOutputs) return decode(first);

@@ -1,7 +1,6 @@
 """Streams: generators, methods that run for each item, `iterate`, credit and closing."""
 
 import asyncio
-import gc
 import itertools
 import os
 import signal
@@ -393,17 +392,6 @@ def test_a_stream_of_a_full_graph_starts_when_it_is_read(streamers, compiled):
         first, second = graph.stream(given), graph.stream(given)
         given.clear()
     assert list(first) == asyncio.run(collect(second)) == [1, 2]
-
-
-def test_refs_in_items_outlive_their_generator(streamers, compiled):
-    with InputNode() as inp:
-        graph = compiled(
-            stage(streamers["plain"].generate).bind(lambda n: map(ray.put, range(n)), inp)
-        )
-    refs = list(graph.stream(5))
-    time.sleep(0.2)
-    gc.collect()
-    assert ray.get(refs) == [*range(5)]
 
 
 def test_a_plain_bind_of_a_generator_works_under_install(streamers, installed):

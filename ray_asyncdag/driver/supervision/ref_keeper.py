@@ -1,7 +1,7 @@
 """Keeps the ObjectRefs and ActorHandles inside messages alive until their readers hold them.
 
 Ray learns of a borrower only through the arguments and results of its own calls. So the driver
-collects each message's refs from the writer, and once the execution has run it passes them to
+collects each message's refs from the writer, and once the message has been read it passes them to
 each reader in an empty call. All of this happens on the supervisor, off the hot path, and in
 batches, since one such call costs as much as twenty executions.
 """
@@ -20,6 +20,7 @@ from ray_asyncdag.base.background import Tasks, cancel_all, logger
 from ray_asyncdag.compiler.plan import DRIVER
 from ray_asyncdag.driver.live.live_graph import LiveGraph
 from ray_asyncdag.driver.session.session import Session
+from ray_asyncdag.driver.supervision.unread_refs import UnreadRefs
 from ray_asyncdag.protocol.control import HeldRefs
 
 _CLOSING_SECONDS = 2
@@ -34,6 +35,9 @@ class RefKeeper:
         self._graph, self._session, self._has_own = graph, session, has_own
         self._tasks = Tasks()
         self._next_batch: dict[int, float] = defaultdict(float)
+        self._collecting: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._unread = UnreadRefs(graph.driver, session)
+        self._watching: asyncio.Task[None] | None = None
         self._following = asyncio.create_task(self._follow_driver())
 
     def collect_from(self, actor: int) -> None:
@@ -43,8 +47,9 @@ class RefKeeper:
     async def close(self) -> None:
         await cancel_all([self._following])
         self._pass_on_own()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while self._tasks and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait(self._tasks, timeout=left)
         await cancel_all(self._tasks)
 
     async def _until_next_batch(self, writer: int) -> None:
@@ -60,44 +65,51 @@ class RefKeeper:
 
     def _pass_on_own(self) -> None:
         own = self._graph.events.held_refs
-        if held := [own.popleft() for _ in range(len(own))]:
-            self._tasks.start(self._pass_on(held))
+        self._pass_on(DRIVER, [own.popleft() for _ in range(len(own))])
 
     async def _collect(self, process: int, handle: actors.Handle, session_id: str) -> None:
         """The actor does not say again that it has refs, so this tries until it gets them."""
         held = None
-        while held is None:
-            await self._until_next_batch(process)
-            try:
-                held = await actors.call_at_once(handle, calls.hand_over_refs, session_id)
-            except ActorDiedError:
-                # That is noticed and reported elsewhere.
-                return
-            except RayError as error:
-                logger.debug("Collecting refs from %s failed: %s", handle, error)
-        await self._pass_on(held)
+        # One call at a time keeps the actor's messages in order.
+        async with self._collecting[process]:
+            while held is None:
+                await self._until_next_batch(process)
+                try:
+                    held = await actors.call_at_once(handle, calls.hand_over_refs, session_id)
+                except ActorDiedError:
+                    # That is noticed and reported elsewhere.
+                    return
+                except RayError as error:
+                    logger.debug("Collecting refs from %s failed: %s", handle, error)
+            self._pass_on(process, held)
 
-    async def _pass_on(self, held: list[HeldRefs]) -> None:
-        """An execution that takes long holds back only its own refs."""
-        driver = self._graph.driver
-        while held:
-            driver.drain()
-            over = {execution for execution, _, _ in held if driver.is_finished(execution)}
-            finished = [entry for entry in held if entry[0] in over]
-            held = [entry for entry in held if entry[0] not in over]
-            await self._lend(finished)
-            del finished
-            await asyncio.sleep(_BATCH_SECONDS if held else 0)
+    def _pass_on(self, writer: int, held: list[HeldRefs]) -> None:
+        self._unread.add(writer, held)
+        if held:
+            self._lend_what_was_read()
+        if self._unread and (self._watching is None or self._watching.done()):
+            self._watching = self._tasks.start(self._watch_unread())
 
-    async def _lend(self, held: list[HeldRefs]) -> None:
-        for_actors: dict[int, set[Any]] = defaultdict(set)
+    async def _watch_unread(self) -> None:
+        while self._unread:
+            await asyncio.sleep(_BATCH_SECONDS)
+            self._lend_what_was_read()
+
+    def _lend_what_was_read(self) -> None:
         readers_of = functools.cache(self._readers_of)
-        for execution, edge, refs in held:
-            for process in readers_of(edge):
-                if process == DRIVER:
-                    self._graph.driver.keep_with(execution, refs)
-                else:
-                    for_actors[process].update(refs)
+        finished = self._unread.take_finished()
+        for execution, edge, refs in finished:
+            if DRIVER in readers_of(edge):
+                # The driver decodes a result only when its user asks for it.
+                self._graph.driver.keep_with(execution, refs)
+        for_actors: dict[int, set[Any]] = defaultdict(set)
+        for _, edge, refs in finished + self._unread.take_read_items():
+            for process in readers_of(edge) - {DRIVER}:
+                for_actors[process].update(refs)
+        if for_actors:
+            self._tasks.start(self._lend(for_actors))
+
+    async def _lend(self, for_actors: dict[int, set[Any]]) -> None:
         lending = [
             actors.call_at_once(address[0], calls.borrow_refs, list(refs))
             for process, refs in for_actors.items()
