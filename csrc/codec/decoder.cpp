@@ -24,6 +24,23 @@ class CollectorPause {
   bool is_paused_;
 };
 
+// Long lists of small numbers, such as token ids, have the same ones again and again. Sharing their
+// objects saves making and freeing each. This keeps at most 10 MiB.
+class SharedNumbers {
+ public:
+  static constexpr std::uint32_t kCount = 1 << 18;
+  static constexpr std::size_t kShortestList = 128;
+
+  static PyObject* get(std::uint32_t number) {
+    PyObject*& shared = objects_[number];
+    if (!shared) shared = owned(PyLong_FromLong(number)).release().ptr();
+    return Py_NewRef(shared);
+  }
+
+ private:
+  static inline PyObject* objects_[kCount];
+};
+
 class Decoder {
  public:
   Decoder(const Received& message, bool is_last_use)
@@ -207,7 +224,8 @@ class Decoder {
     // Python that runs meanwhile may look at the list, or even change it.
     auto* items = reinterpret_cast<PyListObject*>(list.ptr());
     Py_SET_SIZE(items, 0);
-    for (std::size_t left = size; left > 0; --left) {
+    if (size >= SharedNumbers::kShortestList) fill_with_shared_numbers(items, size);
+    for (std::size_t left = size - Py_SIZE(items); left > 0; --left) {
       nb::object next = item();
       if (const Py_ssize_t end = Py_SIZE(items); end < items->allocated) [[likely]] {
         items->ob_item[end] = next.release().ptr();
@@ -217,6 +235,19 @@ class Decoder {
       }
     }
     return list;
+  }
+
+  // Stops before the first item that is no such number.
+  void fill_with_shared_numbers(PyListObject* list, Py_ssize_t size) {
+    for (Py_ssize_t end = 0; end < size; ++end) {
+      Cursor ahead = cursor_;
+      if (ahead.take<Tag>() != Tag::kSmallInt) return;
+      const auto number = ahead.take<std::uint32_t>();
+      if (number >= SharedNumbers::kCount) return;
+      list->ob_item[end] = SharedNumbers::get(number);
+      Py_SET_SIZE(list, end + 1);
+      cursor_ = ahead;
+    }
   }
 
   nb::object tuple() {

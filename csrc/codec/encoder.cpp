@@ -156,6 +156,10 @@ void Encoder::length(std::uint64_t size) {
 }
 
 [[gnu::always_inline]] inline void Encoder::integer(PyObject* value) {
+  const auto* digits = reinterpret_cast<PyLongObject*>(value);
+  // A compact number has one digit, of at most 30 bits.
+  if (PyUnstable_Long_IsCompact(digits)) [[likely]]
+    return stream_.put(Tag::kSmallInt, std::int32_t(PyUnstable_Long_CompactValue(digits)));
   int overflow;
   const std::int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
   if (overflow) [[unlikely]] {

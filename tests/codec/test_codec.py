@@ -462,3 +462,20 @@ def test_the_codec_names_what_is_missing_in_a_process_that_has_not_set_it_up(run
             print(error)
     """
     assert "hooks.set_up()" in run_script(program)
+
+
+EDGES_OF_NUMBERS = [
+    sign * 2**bits + step for sign in (1, -1) for bits in (0, 18, 30, 31, 63) for step in (-1, 0, 1)
+]
+
+
+@given(
+    length=st.sampled_from([127, 128, 129, 1000]),
+    changes=st.dictionaries(
+        st.integers(0, 126), st.sampled_from([*EDGES_OF_NUMBERS, True, 1.0, None]), max_size=3
+    ),
+)
+def test_long_lists_of_numbers_keep_each_value_and_type(echo, length, changes):
+    sent = [changes.get(length - 1 - index, index * 257) for index in range(length)]
+    sent[0] = changes.get(0, 0)
+    assert repr(echo([sent, "after"])) == repr([sent, "after"])
