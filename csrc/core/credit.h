@@ -2,6 +2,9 @@
 //
 // A writer may have items worth kCredit unread. Each reader gives credit back on a ring of its own,
 // as an ordinary message. tests/native/streams.pml checks the labels STREAM-1 to STREAM-3.
+//
+// driver/supervision/unread_refs.py relies on this bound to let go of the ObjectRefs in old items,
+// so it has to know of every reader that pays ahead.
 #pragma once
 
 #include <deque>
