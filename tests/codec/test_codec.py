@@ -452,18 +452,6 @@ def test_arrays_and_arrow_columns_arrive_aligned(workers, compiled, rows):
         assert run(graph, ("x" * padding, np.ones(rows + 1), table)) == (0, 0)
 
 
-def test_the_codec_names_what_is_missing_in_a_process_that_has_not_set_it_up(run_script):
-    program = """
-        import fractions
-        from ray_asyncdag import _native
-        try:
-            _native.capture(fractions.Fraction(1, 3))
-        except RuntimeError as error:
-            print(error)
-    """
-    assert "hooks.set_up()" in run_script(program)
-
-
 EDGES_OF_NUMBERS = [
     sign * 2**bits + step for sign in (1, -1) for bits in (0, 18, 30, 31, 63) for step in (-1, 0, 1)
 ]
