@@ -44,11 +44,14 @@ class Hub:
             present = {*layout.bells, layout.gateway} - layout.routers.keys()
             self.memory.mark_left([*set(range(layout.shape["processes"])) - present])
             self.port = network.Port(settings) if layout.peers else None
-            if self.port is not None:
-                until_closed.callback(self.port.abandon)
-            self.file_server = shared_memory.FileServer(
-                {process: self._descriptors_for(process) for process in layout.bells}
-            )
+            try:
+                self.file_server = shared_memory.FileServer(
+                    {process: self._descriptors_for(process) for process in layout.bells}
+                )
+            except BaseException:
+                if self.port is not None:
+                    self.port.abandon()
+                raise
             self._files, self._until_closed = files.pop_all(), until_closed.pop_all()
 
     def view(self, process: int) -> _native.Memory:

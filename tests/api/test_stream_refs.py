@@ -79,11 +79,11 @@ def test_an_endless_stream_frees_the_refs_that_were_read_and_no_others(actors, c
 @pytest.mark.parametrize("count", [5, 200])
 def test_refs_in_items_outlive_their_generator(actors, compiled, count):
     with InputNode() as inp:
-        graph = compiled(stage(actors[0].generate).bind(boxes, inp))
-    streamed = list(graph.stream(count))
+        graph = compiled(stage(actors[0].generate).bind(lambda n: map(ray.put, range(n)), inp))
+    refs = list(graph.stream(count))
     time.sleep(PAUSE_SECONDS)
     gc.collect()
-    assert [*map(unbox, streamed)] == [*range(count)]
+    assert ray.get(refs, timeout=HANG_SECONDS) == [*range(count)]
 
 
 def test_a_list_of_all_items_keeps_every_ref(actors, compiled):

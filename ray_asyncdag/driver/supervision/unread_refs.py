@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from typing import Any
 
 from ray_asyncdag import _native
-from ray_asyncdag.compiler.plan import Edge, Plan
+from ray_asyncdag.compiler.plan import Edge
 from ray_asyncdag.driver.session.session import Session
 from ray_asyncdag.protocol.control import HeldRefs
 
@@ -22,7 +22,7 @@ class UnreadRefs:
         self._driver = driver
         # The session's plan is final only once it has opened.
         self._most_unread = functools.cache(
-            lambda edge: most_unread(session.plan, session.plan.edges[edge])
+            lambda edge: _most_unread(session, session.plan.edges[edge])
         )
         # By execution, and then by writer and edge. The oldest message comes first.
         self._refs: dict[int, dict[tuple[int, int], deque[list[Any]]]] = {}
@@ -54,8 +54,9 @@ class UnreadRefs:
         return read
 
 
-def most_unread(plan: Plan, edge: Edge) -> float:
+def _most_unread(session: Session, edge: Edge) -> float:
     """How many of the latest items on the edge some reader may have yet to take."""
+    plan = session.plan
 
     def before(reader: int | None) -> float:
         step = None if reader is None else plan.steps[reader]
@@ -65,8 +66,8 @@ def most_unread(plan: Plan, edge: Edge) -> float:
             # They wait in the router, in the replica, and for an answer that rules out a retry.
             return 3 * _native.CREDIT
         if step and step.is_choice:
-            outputs = (e for e in plan.edges if e.writer == step.process and e.reading_steps)
-            return _native.CREDIT + max((most_unread(plan, e) for e in outputs), default=0)
+            outputs = (e for e in session.topology.outputs[step.process] if e.reading_steps)
+            return _native.CREDIT + max((_most_unread(session, e) for e in outputs), default=0)
         return _native.CREDIT
 
     # A replica's items first wait in its router.
